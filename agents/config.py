@@ -1,0 +1,135 @@
+"""The settings of a run. This module does not import torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from tjpo_gym.errors import InputError, require_choice, require_integer, require_number, require_positive
+
+HEAD_WIDTH = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The settings of a run."""
+
+    out: Path | None = None
+    """The run folder. By default, a new one under runs/."""
+    overwrite: bool = False
+    """Replace the run that is already in that folder."""
+    seed: int = 0
+    """Decides the initial weights, the training tasks and every sample."""
+
+    env: str
+    """A Gymnasium id."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the environment, for training and evaluation."""
+    prompt: str | None = None
+    """A template with any of {rules}, {task}, {history}, {observation} and {actions}. By default, all of them."""
+    history: int = 2
+    """Past steps in the prompt."""
+    invalid_penalty: float = 0.1
+    """Taken off the reward of a step whose command is rejected."""
+    workers: int = 0
+    """Processes for the environments. 0 runs them in the trainer's, which is fastest unless they are slow."""
+
+    base_advantage: Literal["grpo", "gigpo"] = "gigpo"
+    """The advantage to which the diversity credit is added."""
+    normalize: Literal["mean", "mean_std"] = "mean_std"
+    """Whether the base advantage is only centred, or also divided by its deviation."""
+    gamma: float = 0.95
+    """The discount of GiGPO's step returns."""
+    step_weight: float = 1.0
+    """The weight of GiGPO's step term."""
+    diversity_weight: float = 0.5
+    """The weight of TJPO's diversity credit. 0 leaves the base advantage as it is."""
+    descriptor: str | None = None
+    """Which of the environment's descriptors the credit uses. By default, its first."""
+    functional: Literal["pairwise", "determinantal"] = "pairwise"
+    """How the diversity of a group is measured."""
+
+    model: str | None = None
+    """A Hugging Face causal model, by name or folder. By default, a tiny one is built."""
+    tiny_layers: int = 4
+    """Layers of the tiny model."""
+    tiny_width: int = 64
+    """Width of the tiny model, a multiple of 16."""
+
+    warm_start_steps: int = 0
+    """Updates that imitate the environment's expert before RL."""
+    warm_start_tasks: int = 1000
+    """Training tasks that are played for those updates, and for the tiny model's tokenizer."""
+    warm_start_batch_size: int = 64
+    """Expert steps in each of those updates."""
+    warm_start_learning_rate: float = 2e-3
+    """The peak learning rate of those updates."""
+
+    iterations: int = 100
+    """Rounds of playing and updating."""
+    groups: int = 32
+    """Tasks in each iteration."""
+    group_size: int = 8
+    """Episodes of each task."""
+    temperature: float = 1.0
+    """The sampling temperature in training."""
+    learning_rate: float = 3e-4
+    """The peak learning rate of RL."""
+    updates: int = 1
+    """Mini-batches into which each iteration's steps are cut, with one update for each."""
+    clip: float = 0.2
+    """How far PPO lets a token's probability ratio move from 1."""
+    entropy_weight: float = 0.0
+    """The weight of the entropy bonus."""
+    max_grad_norm: float = 1.0
+    """Longer gradients are scaled down to this."""
+    token_budget: int = 4096
+    """Tokens in one forward pass. It bounds memory and changes results only by rounding."""
+
+    eval_split: str | None = None
+    """The environment's split for the evaluation. By default, the one that is trained on."""
+    eval_tasks: int = 512
+    """The most tasks that the evaluation plays."""
+    eval_rollouts: int = 8
+    """Episodes of each of those tasks."""
+    eval_temperature: float = 1.0
+    """The sampling temperature in the evaluation."""
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(TrainConfig).items():
+            if get_origin(hint) is Literal:
+                require_choice(name, getattr(self, name), get_args(hint))
+            elif hint is int:
+                require_integer(name, getattr(self, name), _LOWEST.get(name, 1))
+            elif hint is float and name in _LOWEST:
+                require_number(name, getattr(self, name), _LOWEST[name])
+            elif hint is float:
+                require_positive(name, getattr(self, name))
+        require_number("gamma", self.gamma, 0, 1)
+        if self.tiny_width % HEAD_WIDTH:
+            raise InputError(f"tiny_width must be a multiple of {HEAD_WIDTH}; got {self.tiny_width}.")
+        if self.diversity_weight and self.group_size < 3:
+            raise InputError(
+                "the diversity credit needs a group_size of at least 3; raise it or set diversity_weight to 0."
+            )
+
+    @property
+    def method(self) -> str:
+        """What the settings amount to."""
+        base = "GiGPO" if self.base_advantage == "gigpo" and self.step_weight else "GRPO"
+        return f"TJPO on {base}" if self.diversity_weight else base
+
+
+# Every other number must be above 0.
+_LOWEST = {
+    "seed": 0,
+    "history": 0,
+    "invalid_penalty": 0,
+    "workers": 0,
+    "gamma": 0,
+    "step_weight": 0,
+    "diversity_weight": 0,
+    "warm_start_steps": 0,
+    "iterations": 0,
+    "group_size": 2,
+    "entropy_weight": 0,
+}

@@ -1,0 +1,93 @@
+"""Builds the environments of a run, with their wrappers."""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.wrappers import TimeLimit
+
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.conventions import optional_attribute, state_of
+from tjpo_gym.descriptors import Descriptor
+from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.hosts import EnvFactory
+from tjpo_gym.players import ExpertAdvice
+from tjpo_gym.runner import Task
+from tjpo_gym.wrappers import AnchorState, DescriptorFeatures, HistoryPrompt, ParseAction
+
+_DEFAULT_MAX_STEPS = 50
+
+
+class Environments:
+    """Factories of wrapped environments, and what the environment offers. A wrong setting fails here, at once."""
+
+    def __init__(self, config: TrainConfig, make_env: EnvFactory | None, make_eval_env: EnvFactory | None) -> None:
+        eval_kwargs = config.env_kwargs | ({} if config.eval_split is None else {"split": config.eval_split})
+        self._config = config
+        self._make_bare = make_env or partial(_make, config.env, config.env_kwargs)
+        self._make_bare_eval = make_eval_env or make_env or partial(_make, config.env, eval_kwargs)
+
+        with self._make_bare() as env, self._make_bare_eval() as eval_env:
+            self.descriptors: Mapping[str, Descriptor] = optional_attribute(env, "descriptors", {})
+            self.descriptor = _choose_descriptor(config, self.descriptors)
+            self.eval_split = optional_attribute(eval_env, "split")
+            self.held_out = make_eval_env is not None or self.eval_split != optional_attribute(env, "split")
+            self._wrap(env).reset(seed=0)
+            seeds = [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
+            self.eval_tasks: list[Task] = list(optional_attribute(eval_env, "task_ids", seeds)[: config.eval_tasks])
+
+    def for_training(self) -> gymnasium.Env:
+        return self._wrap(self._make_bare())
+
+    def for_evaluation(self) -> gymnasium.Env:
+        return self._wrap(self._make_bare_eval())
+
+    def with_expert(self) -> gymnasium.Env:
+        return self._wrap(ExpertAdvice(self._make_bare()))
+
+    def _wrap(self, bare: gymnasium.Env) -> gymnasium.Env:
+        config = self._config
+        env: gymnasium.Env = DescriptorFeatures(
+            bare, {self.descriptor: self.descriptors[self.descriptor]} if self.descriptor else {}
+        )
+        env = AnchorState(env, key=state_of)
+        env = ParseAction(env, penalty=config.invalid_penalty)
+        env = TimeLimit(env, _max_steps(bare))
+        return HistoryPrompt(env, history=config.history, template=config.prompt)
+
+
+def _make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    try:
+        return gymnasium.make(env_id, disable_env_checker=True, **kwargs)
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        raise InputError(f"environment {env_id!r} cannot be made: {error}") from error
+    except TypeError:
+        _check_argument_names(env_id, kwargs)
+        raise
+
+
+def _check_argument_names(env_id: str, kwargs: dict[str, Any]) -> None:
+    entry_point: Any = gymnasium.spec(env_id.rpartition(":")[2]).entry_point
+    creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    parameters = inspect.signature(creator).parameters
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in kwargs:
+            require_choice(f"an argument of {env_id}", name, parameters)
+
+
+def _choose_descriptor(config: TrainConfig, offered: Mapping[str, Descriptor]) -> str | None:
+    if not offered and (config.descriptor or config.diversity_weight):
+        raise InputError("the environment has no `descriptors` for the credit; add some or set diversity_weight to 0.")
+    if config.descriptor is None:
+        return next(iter(offered), None)
+    require_choice("descriptor", config.descriptor, offered)
+    return config.descriptor
+
+
+def _max_steps(env: gymnasium.Env) -> int:
+    # An inner TimeLimit keeps its limit under this name, whether it came from the registry or from a factory.
+    return optional_attribute(env, "max_steps") or optional_attribute(env, "_max_episode_steps", _DEFAULT_MAX_STEPS)

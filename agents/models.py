@@ -1,0 +1,68 @@
+"""Where the model comes from: a Hugging Face name or folder, or a config and the environment's own text."""
+
+from collections.abc import Iterable
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers, trainers
+from tokenizers.models import BPE
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from tjpo_gym.agents.config import HEAD_WIDTH
+from tjpo_gym.conventions import ACTION_END, ACTION_START
+from tjpo_gym.errors import InputError
+
+_PIECES = Regex(rf"{ACTION_START}|{ACTION_END}|\s*\w+|\s*[^\w\s]|\s+")
+_MAX_VOCABULARY = 4096
+
+
+def load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    try:
+        # In bf16, two ways of scoring one reply differ by enough to swamp PPO's ratio.
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}") from error
+
+
+def build_tiny(
+    texts: Iterable[str], *, layers: int, width: int, seed: int
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    tokenizer = train_tokenizer(texts)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // HEAD_WIDTH,
+        # The defaults suit widths and prompts in the thousands.
+        initializer_range=0.5 / width**0.5,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0},
+        bos_token_id=None,
+        eos_token_id=tokenizer.convert_tokens_to_ids(ACTION_END),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return LlamaForCausalLM(config), tokenizer
+
+
+def train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerBase:
+    """A token for each word or symbol of `texts`, with the space before it. Other text falls back to its bytes."""
+    tokenizer = Tokenizer(BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(_PIECES, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_MAX_VOCABULARY, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

@@ -1,0 +1,95 @@
+"""Imitation of the environment's expert, before RL."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import trange
+
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.optimizer import Optimizer
+from tjpo_gym.agents.policy import Choice, LanguagePolicy
+from tjpo_gym.conventions import admissible_actions, format_reply
+from tjpo_gym.errors import InputError
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.players import Expert, random_player
+from tjpo_gym.records import Episode, Policy, decision_points
+from tjpo_gym.runner import GroupRunner
+
+# Slips take the expert off its path, so that the model also sees how to get back.
+_EXPERT_NOISE = 0.25
+_TASKS_AT_ONCE = 256
+
+
+class Example(NamedTuple):
+    """A prompt, its admissible commands, and the one to imitate, if there is any."""
+
+    prompt: str
+    commands: tuple[str, ...]
+    advice: str | None
+
+
+def gather_examples(config: TrainConfig, environments: Environments) -> list[Example]:
+    """The distinct turns of the expert on training tasks; without a warm start, those of a random player."""
+    player: Policy = Expert(noise=_EXPERT_NOISE) if config.warm_start_steps else random_player
+    make_env = environments.with_expert if config.warm_start_steps else environments.for_training
+    tasks = [derive_seed("warm start", config.seed, index) for index in range(config.warm_start_tasks)]
+    examples: dict[Example, None] = {}
+    with GroupRunner(make_env, group_size=1, workers=config.workers) as runner:
+        for start in trange(0, len(tasks), _TASKS_AT_ONCE, desc="examples", leave=False, disable=None):
+            for group in runner.collect(player, tasks[start : start + _TASKS_AT_ONCE]):
+                examples |= dict.fromkeys(_examples_in(group.episodes[0]))
+    return list(examples)
+
+
+def texts_of(examples: Iterable[Example]) -> Iterator[str]:
+    for example in examples:
+        yield example.prompt
+        yield from map(format_reply, example.commands)
+
+
+def choices_to_imitate(policy: LanguagePolicy, examples: Iterable[Example]) -> list[Choice]:
+    choices = []
+    for prompt, commands, advice in examples:
+        if advice in commands:
+            trie = policy.trie(commands)
+            choices.append(Choice(policy.encode(prompt), trie, trie.replies.index(format_reply(advice))))
+    if not choices:
+        raise InputError(
+            "the expert won no task by admissible commands; raise warm_start_tasks, or mend expert_action()."
+        )
+    return choices
+
+
+def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig) -> None:
+    """Maximise the likelihood of the choices, under the same constraint as in sampling."""
+    optimizer = Optimizer(
+        policy.model,
+        learning_rate=config.warm_start_learning_rate,
+        updates=config.warm_start_steps,
+        max_grad_norm=config.max_grad_norm,
+    )
+    stream = _shuffled_forever(choices, np.random.default_rng(derive_seed("imitation", config.seed)))
+    progress = trange(config.warm_start_steps, desc="warm start", disable=None)
+    for _ in progress:
+        batch = [next(stream) for _ in range(config.warm_start_batch_size)]
+        tokens = sum(len(choice.decisions) for choice in batch)
+        total = 0.0
+        for scores in policy.score(batch):
+            loss = -scores.log_probs.sum() / tokens
+            loss.backward()
+            total += loss.item()
+        optimizer.step()
+        progress.set_postfix(loss=f"{total:.3f}", refresh=False)
+
+
+def _examples_in(episode: Episode) -> Iterator[Example]:
+    for prompt, info in decision_points(episode):
+        # In a lost episode a slip may have left no way to win, and then the advice means nothing.
+        yield Example(prompt, admissible_actions(info), info.get("expert_action") if episode.success else None)
+
+
+def _shuffled_forever(choices: list[Choice], rng: np.random.Generator) -> Iterator[Choice]:
+    while True:
+        yield from (choices[index] for index in rng.permutation(len(choices)))

@@ -1,0 +1,29 @@
+"""The entry point of the `tjpo` command."""
+
+import sys
+from collections.abc import Sequence
+
+from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.scripts import train
+
+_SUBCOMMANDS = {"train": train}
+_USAGE_ERROR, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("-h", "--help"):
+            print("usage: tjpo COMMAND [--help]\n")
+            for command, module in _SUBCOMMANDS.items():
+                print(f"  {command:8}{module.__doc__}")
+        else:
+            require_choice("the command", name, _SUBCOMMANDS)
+            _SUBCOMMANDS[name].main(rest)
+    except (InputError, FloatingPointError) as error:
+        print(f"tjpo: {error}", file=sys.stderr)
+        return _USAGE_ERROR
+    except KeyboardInterrupt:
+        print("tjpo: interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    return 0

@@ -1,0 +1,51 @@
+"""The lines that are printed at the end of a run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+from tjpo_gym.agents import run_folder
+from tjpo_gym.records import Group
+from tjpo_gym.routes import commands_of, erase_loops
+
+
+def describe_run(folder: Path) -> str:
+    showcase = max(run_folder.read_groups(folder), key=_variety)
+    return "\n".join(
+        [*_figures(run_folder.read_evaluation(folder)), "", *_solutions(showcase), "", f"Saved in {folder}"]
+    )
+
+
+def _figures(evaluation: dict[str, Any]) -> Iterator[str]:
+    kind = "held-out tasks" if evaluation["held_out"] else "tasks (not held out)"
+    low, high = evaluation["success_ci"]
+    yield f"{evaluation['method']}: {evaluation['episodes']} episodes of {evaluation['tasks']} {kind}"
+    yield (
+        f"  success {evaluation['success']:.3f} (95% interval {low:.3f} to {high:.3f}); "
+        f"before RL {evaluation['before_rl']['success']:.3f}"
+    )
+    if evaluation["diversity_tasks"]:
+        for name, scores in evaluation["diversity"].items():
+            yield f"  {name} diversity {scores['pairwise']:.3f}; without wasted moves {scores['routes']:.3f}"
+
+
+def _solutions(group: Group) -> Iterator[str]:
+    successes = [episode for episode in group.episodes if episode.success]
+    if not successes:
+        yield "No task was solved."
+        return
+    yield "The task with the most different solutions:"
+    yield indent(str(successes[0].initial_observation), "  ")
+    routes = {commands_of(episode): commands_of(erase_loops(episode)) for episode in successes}
+    numbers: dict[tuple[str, ...], int] = {}
+    for commands, count in Counter(map(commands_of, successes)).most_common():
+        number = numbers.setdefault(routes[commands], len(numbers) + 1)
+        wasted = len(commands) - len(routes[commands])
+        yield f"  {count} x route {number}: {', '.join(commands)}" + (f" ({wasted} wasted)" if wasted else "")
+
+
+def _variety(group: Group) -> tuple[int, int]:
+    successes = [episode for episode in group.episodes if episode.success]
+    return len({commands_of(erase_loops(episode)) for episode in successes}), len(set(map(commands_of, successes)))

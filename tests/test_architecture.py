@@ -1,0 +1,52 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["tjpo_gym", "wrappers", "agents", "scripts"]
+
+
+def imports_in(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def sources(*layers):
+    paths = [path for layer in layers for path in (ROOT / layer).rglob("*.py")]
+    assert paths
+    return paths
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_a_layer_imports_none_that_builds_on_it(layer):
+    later = tuple(f"tjpo_gym.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
+    assert [(path, name) for path in sources(layer) for name in imports_in(path) if name.startswith(later)] == []
+
+
+def test_the_core_and_the_wrappers_need_only_numpy_scipy_and_gymnasium():
+    paths = [path for path in sources("tjpo_gym", "wrappers") if "envs" not in path.relative_to(ROOT).parts]
+    packages = {name.split(".")[0] for path in paths for name in imports_in(path)}
+    assert packages - sys.stdlib_module_names == {"tjpo_gym", "numpy", "scipy", "gymnasium"}
+
+
+def test_only_the_environments_import_a_game():
+    paths = [path for path in sources(*LAYERS) if "envs" not in path.relative_to(ROOT).parts]
+    assert [path for path in paths for name in imports_in(path) if name.startswith("tjpo_gym.envs")] == []
+
+
+def test_wrappers_environments_and_the_command_line_load_without_torch_or_pkg_resources():
+    script = """
+import sys
+import gymnasium, tjpo_gym.wrappers, tjpo_gym.advantages, tjpo_gym.scripts.train
+gymnasium.make("tjpo_gym/Sokoban-v0").reset(seed=0)
+tjpo_gym.scripts.train.parse(["sokoban-tiny", "--seed", "7"])
+print({"torch", "transformers", "pkg_resources"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"

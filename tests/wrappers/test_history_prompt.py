@@ -1,0 +1,55 @@
+import gymnasium
+import pytest
+from gymnasium.utils.env_checker import check_env, data_equivalence
+
+from support import Walk, full_stack
+from tjpo_gym.wrappers import HistoryPrompt, ParseAction
+
+
+class Described(Walk):
+    rules = "Mind the {braces}."
+
+    def text(self):
+        return f"at {self.place}"
+
+    def info(self):
+        return {"admissible_actions": ("forward", "back")} | ({} if self.received else {"task": "Go far."})
+
+
+def test_the_default_prompt_keeps_the_task_and_the_latest_steps():
+    env = HistoryPrompt(ParseAction(Described()), history=2)
+    env.reset(seed=0)
+    prompt, *_, info = [env.step(reply) for reply in ("<action>back</action>", "hm", "<action>back</action>")][-1]
+    assert prompt == (
+        "Mind the {braces}.\n\nTask: Go far.\n\n"
+        "Recent steps:\nat -1\nAction: (invalid)\nat -1\nAction: back\n\n"
+        "Current observation:\nat -2\n\nAdmissible actions: forward, back\n\n"
+        "Reply with one action, as <action>...</action>."
+    )
+    assert info["raw_observation"] == "at -2"
+
+
+def test_what_the_environment_lacks_is_left_out():
+    observation = Walk().reset(seed=0)[0]
+    expected = f"Current observation:\n{observation}\n\nReply with one action, as <action>...</action>."
+    assert HistoryPrompt(Walk()).reset(seed=0)[0] == expected
+
+
+def test_a_template_and_a_reset_that_forgets():
+    env = HistoryPrompt(Described(), history=1, template="{history}|{observation}")
+    env.reset(seed=0)
+    assert env.step("back")[0] == "at 0\nAction: back|at -1"
+    assert env.reset(seed=0)[0] == "|at 0"
+
+
+@pytest.mark.parametrize("template", ["{board}", "{", "{0}", "{task.length}"])
+def test_a_bad_template_is_refused_at_once(template):
+    with pytest.raises(ValueError, match="may use the fields"):
+        HistoryPrompt(Walk(), template=template)
+
+
+@pytest.mark.filterwarnings("ignore:.*different from the unwrapped")
+def test_the_whole_stack_passes_the_checker_and_is_rebuilt_from_its_spec():
+    env = full_stack()
+    check_env(env, skip_render_check=True)
+    assert data_equivalence(gymnasium.make(env.spec).reset(seed=1), env.reset(seed=1))

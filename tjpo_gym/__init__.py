@@ -1,0 +1,15 @@
+"""Post-training of LLM agents that solve a task in several different ways."""
+
+from pkgutil import extend_path
+
+import gymnasium
+
+from tjpo_gym.records import Episode, Group, Reply, Step, Turn
+from tjpo_gym.runner import GroupRunner
+
+__all__ = ["Episode", "Group", "GroupRunner", "Reply", "Step", "Turn"]
+
+# Python started in a checkout finds this folder first, but the subpackages only in the installed copy.
+__path__ = extend_path(__path__, __name__)
+
+gymnasium.register("tjpo_gym/Sokoban-v0", entry_point="tjpo_gym.envs.sokoban.env:SokobanEnv")

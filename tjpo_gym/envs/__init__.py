@@ -1,0 +1,1 @@
+"""The built-in environments. `import tjpo_gym` registers them."""

@@ -1,0 +1,54 @@
+"""Scripted policies, for environments under `ParseAction`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
+
+import gymnasium
+
+from tjpo_gym.conventions import admissible_actions, format_reply
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Info, Reply, Turn
+
+
+def random_player(turns: Sequence[Turn]) -> list[Reply]:
+    return [Reply(format_reply(_random_command(turn))) for turn in turns]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expert:
+    """Follows `ExpertAdvice`, but plays a random command with probability `noise`."""
+
+    noise: float = 0.0
+
+    def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
+        return [
+            Reply(format_reply(_random_command(turn) if turn.rng.random() < self.noise else turn.info["expert_action"]))
+            for turn in turns
+        ]
+
+
+class ExpertAdvice(gymnasium.Wrapper):
+    """Adds `info["expert_action"]`, since a policy cannot reach an environment that lives in a worker."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        if not env.has_wrapper_attr("expert_action"):
+            raise InputError(
+                "a warm start needs the environment's expert_action(); add one or set warm_start_steps to 0."
+            )
+        self._advise = env.get_wrapper_attr("expert_action")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, info | {"expert_action": self._advise()}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        advice = "" if terminated or truncated else self._advise()
+        return observation, reward, terminated, truncated, info | {"expert_action": advice}
+
+
+def _random_command(turn: Turn) -> str:
+    commands = admissible_actions(turn.info)
+    return commands[turn.rng.integers(len(commands))]

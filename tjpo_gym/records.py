@@ -1,0 +1,75 @@
+"""The records that environments, policies, the runner and the trainer exchange."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Info = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """An action, and the observation, reward and `info` that followed it. `extra` is that of the policy's reply."""
+
+    observation: Any
+    action: Any
+    reward: float
+    info: Info
+    extra: Any = field(default=None, repr=False, compare=False, kw_only=True)
+
+    @property
+    def command(self) -> Any:
+        """What the environment was given: `action`, or the command that `ParseAction` took out of it."""
+        return self.info.get("action", self.action)
+
+    @property
+    def valid(self) -> bool:
+        """False if the reply did not parse or the environment rejected the command."""
+        return bool(self.info.get("action_valid", True))
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """One attempt at a task."""
+
+    task_id: str
+    initial_observation: Any
+    initial_info: Info
+    steps: Sequence[Step]
+    success: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Several attempts at the same task."""
+
+    task_id: str
+    episodes: Sequence[Episode]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What a policy has when it acts. `rng` is the episode's own random stream."""
+
+    observation: Any
+    info: Info
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A policy's action, and anything that it wants kept with the step."""
+
+    text: str
+    extra: Any = None
+
+
+Policy = Callable[[Sequence[Turn]], Sequence[Reply]]
+
+
+def decision_points(episode: Episode) -> list[tuple[Any, Info]]:
+    """For each step, the observation and `info` that came before its action."""
+    seen = [(episode.initial_observation, episode.initial_info), *((s.observation, s.info) for s in episode.steps)]
+    return seen[:-1]

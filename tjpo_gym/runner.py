@@ -1,0 +1,135 @@
+"""Plays groups of episodes in lockstep."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from tjpo_gym.conventions import is_success, state_of, task_of
+from tjpo_gym.errors import InputError, require_integer
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.hosts import EnvFactory
+from tjpo_gym.records import Episode, Group, Info, Policy, Step, Turn
+from tjpo_gym.vector import LockstepVectorEnv
+
+Task = int | str  # A seed for `reset`, or a task id.
+
+
+class GroupRunner:
+    """Plays each task `group_size` times, and asks the policy for all unfinished episodes' actions at once.
+
+    Args:
+        make_env: Returns a new environment, with its wrappers. Its episodes must end.
+        group_size: Episodes for each task.
+        workers: Processes that share the environments. With 0 they run in this one. The results are the same.
+        max_groups: The most groups in play at once, which bounds the memory that the environments take.
+    """
+
+    def __init__(self, make_env: EnvFactory, *, group_size: int = 8, workers: int = 0, max_groups: int = 64) -> None:
+        require_integer("group_size", group_size, 1)
+        require_integer("workers", workers, 0)
+        require_integer("max_groups", max_groups, 1)
+        self._make_env = make_env
+        self._group_size = group_size
+        self._workers = workers
+        self._max_groups = max_groups
+        self._envs: LockstepVectorEnv | None = None
+
+    def collect(self, policy: Policy, tasks: Iterable[Task], *, seed: int = 0) -> list[Group]:
+        """One group for each task, in order. A task is a seed for `reset` (an integer) or a task id (a string).
+
+        An episode's random stream depends only on `seed`, the task and the rollout's number.
+        """
+        if isinstance(tasks, str):
+            raise InputError(f"tasks must be a list of seeds or task ids; got the single string {tasks!r}.")
+        queue = [_checked(task) for task in tasks]
+        groups = []
+        try:
+            for start in range(0, len(queue), self._max_groups):
+                groups += self._play(policy, queue[start : start + self._max_groups], seed)
+        except BaseException:
+            self.close()  # Workers may hold unread answers, which the next call would take for its own.
+            raise
+        return groups
+
+    def close(self) -> None:
+        """Close the environments and stop the workers. A later `collect` starts new ones."""
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _play(self, policy: Policy, tasks: Sequence[Task], seed: int) -> list[Group]:
+        size = self._group_size
+        if self._envs is None:
+            self._envs = LockstepVectorEnv(
+                self._make_env, groups=self._max_groups, group_size=size, workers=self._workers
+            )
+        resets = [arguments for task in tasks for arguments in [_reset_arguments(task, seed)] * size]
+        rngs = [
+            np.random.default_rng([stream, rollout])
+            for stream in (derive_seed("policy", seed, task) for task in tasks)
+            for rollout in range(size)
+        ]
+        observations, infos = self._envs.reset(options={"members": resets})
+        starts = list(zip(observations, infos["member"], strict=True))
+        teams = [range(index * size, (index + 1) * size) for index in range(len(tasks))]
+        task_ids = [_shared_task_id(task, [starts[m] for m in team]) for task, team in zip(tasks, teams, strict=True)]
+
+        steps: list[list[Step]] = [[] for _ in resets]
+        episodes: dict[int, Episode] = {}
+        playing = list(range(len(resets)))
+        while playing:
+            replies = policy([Turn(observations[m], infos["member"][m], rngs[m]) for m in playing])
+            if len(replies) != len(playing):
+                raise InputError(
+                    f"the policy must give one reply for each of {len(playing)} turns; got {len(replies)}."
+                )
+            actions: list[str | None] = [None] * self._envs.num_envs
+            for member, reply in zip(playing, replies, strict=True):
+                actions[member] = reply.text
+            observations, rewards, terminated, truncated, infos = self._envs.step(actions)
+            for member, reply in zip(playing, replies, strict=True):
+                reward, info = float(rewards[member]), infos["member"][member]
+                steps[member].append(Step(observations[member], reply.text, reward, info, extra=reply.extra))
+                if terminated[member] or truncated[member]:
+                    success = is_success(reward, terminated[member], truncated[member], info)
+                    episodes[member] = Episode(task_ids[member // size], *starts[member], tuple(steps[member]), success)
+            playing = [member for member in playing if member not in episodes]
+        return [Group(task_id, tuple(episodes[m] for m in team)) for task_id, team in zip(task_ids, teams, strict=True)]
+
+
+def _checked(task: object) -> Task:
+    if isinstance(task, str):
+        return task
+    if isinstance(task, Integral) and int(task) >= 0:
+        return int(task)
+    raise InputError(f"a task must be a seed (a whole number of at least 0) or a task id (a string); got {task!r}.")
+
+
+def _reset_arguments(task: Task, seed: int) -> dict[str, Any]:
+    if isinstance(task, int):
+        return {"seed": task}
+    return {"seed": derive_seed("environment", seed, task), "options": {"task_id": task}}
+
+
+def _shared_task_id(task: Task, starts: Sequence[tuple[Any, Info]]) -> str:
+    """Advantages compare a group's episodes, which means nothing unless they all began alike."""
+    if len({(task_of(*start), state_of(*start)) for start in starts}) > 1:
+        raise InputError(
+            f"the copies of the environment started differently for task {task!r}; "
+            "make reset() call super().reset(seed=seed) and draw only from self.np_random."
+        )
+    task_id = task_of(*starts[0])
+    if isinstance(task, str) and task_id != task:
+        raise InputError(
+            f"task {task!r} was asked for and the environment started {task_id!r}; "
+            'make reset() follow options["task_id"] and report it in info["task_id"].'
+        )
+    return task_id

@@ -1,0 +1,71 @@
+"""The vector environment under `GroupRunner`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from tjpo_gym.hosts import Calls, EnvFactory, LocalHost, Method, WorkerHost
+from tjpo_gym.records import Info
+
+
+class LockstepVectorEnv(VectorEnv):
+    """Steps only its unfinished members, and hosts many of them in each worker; Gymnasium's classes do neither.
+
+    A finished member is frozen until the next reset: it ignores its action, repeats its observation and flags, and
+    pays nothing. Each member's `info` comes back whole in `infos["member"]`, with the usual mask in
+    `infos["_member"]`, because Gymnasium's batching casts every value to the type of the first member's.
+    """
+
+    def __init__(self, make_env: EnvFactory, *, groups: int, group_size: int, workers: int) -> None:
+        with make_env() as env:
+            self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
+        self.num_envs = groups * group_size
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+        self._group_size = group_size
+        self._hosts: Sequence[LocalHost | WorkerHost] = [WorkerHost(make_env) for _ in range(workers)] or [
+            LocalHost(make_env)
+        ]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[tuple, Info]:
+        """Start one member for each dict of reset arguments in `options["members"]`; by default all, with `seed`."""
+        members = (options or {}).get("members", [{"seed": seed}] * self.num_envs)
+        self._observations: list[Any] = [None] * self.num_envs
+        self._terminated = np.zeros(self.num_envs, dtype=bool)
+        self._truncated = np.arange(self.num_envs) >= len(members)
+        infos = {}
+        for member, (observation, info) in self._call("reset", dict(enumerate(members))).items():
+            self._observations[member], infos[member] = observation, info
+        return tuple(self._observations), self._batch(infos)
+
+    def step(self, actions: Sequence[Any]) -> tuple[tuple, np.ndarray, np.ndarray, np.ndarray, Info]:
+        unfinished = np.flatnonzero(~(self._terminated | self._truncated)).tolist()
+        rewards, infos = np.zeros(self.num_envs), {}
+        for member, result in self._call("step", {member: actions[member] for member in unfinished}).items():
+            self._observations[member], rewards[member], terminated, truncated, infos[member] = result
+            self._terminated[member], self._truncated[member] = terminated, truncated
+        return tuple(self._observations), rewards, self._terminated.copy(), self._truncated.copy(), self._batch(infos)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for host in self._hosts:
+            host.close()
+
+    def _call(self, method: Method, calls: Calls) -> dict[int, tuple]:
+        shares: list[Calls] = [{} for _ in self._hosts]
+        for member, argument in calls.items():
+            # A group stays in one process, so that what its task costs to build can be cached there.
+            shares[member // self._group_size % len(shares)][member] = argument
+        for host, share in zip(self._hosts, shares, strict=True):
+            host.send(method, share)
+        return {member: result for host in self._hosts for member, result in host.receive().items()}
+
+    def _batch(self, infos: dict[int, Info]) -> Info:
+        batched, mask = np.full(self.num_envs, None), np.zeros(self.num_envs, dtype=bool)
+        for member, info in infos.items():
+            # A copy, for environments that refill one dict at every step.
+            batched[member], mask[member] = dict(info), True
+        return {"member": batched, "_member": mask}

@@ -1,0 +1,76 @@
+"""Makes a prompt of each observation."""
+
+from collections import deque
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from tjpo_gym.conventions import format_reply, optional_attribute
+from tjpo_gym.errors import InputError, require_integer
+from tjpo_gym.records import Info
+from tjpo_gym.spaces import String
+
+_HEADINGS = {
+    "rules": "",
+    "task": "Task: ",
+    "history": "Recent steps:\n",
+    "observation": "Current observation:\n",
+    "actions": "Admissible actions: ",
+}
+_REQUEST = f"Reply with one action, as {format_reply('...')}."
+
+
+class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
+    """Makes the observation a prompt, and keeps the environment's own in `info["raw_observation"]`.
+
+    The default prompt has the environment's `rules`, `info["task"]`, the last `history` steps, the observation and
+    `info["admissible_actions"]`, as far as there are any. A `template` replaces it: a format string with any of
+    the fields `{rules}`, `{task}`, `{history}`, `{observation}` and `{actions}`.
+
+    >>> env = HistoryPrompt(gymnasium.make("tjpo_gym/Sokoban-v0"), template="{task} Choose from {actions}.")
+    >>> env.reset(seed=0)[0]
+    'Push every box onto a target. Choose from up, down, left, right.'
+    """
+
+    def __init__(self, env: gymnasium.Env, *, history: int = 2, template: str | None = None) -> None:
+        RecordConstructorArgs.__init__(self, history=history, template=template)
+        gymnasium.Wrapper.__init__(self, env)
+        require_integer("history", history, 0)
+        try:
+            (template or "").format_map(dict.fromkeys(_HEADINGS, ""))
+        except (LookupError, ValueError, AttributeError, TypeError):
+            fields = ", ".join(f"{{{name}}}" for name in _HEADINGS)
+            raise InputError(
+                f"a prompt template may use the fields {fields}, and must double other braces; got {template!r}."
+            ) from None
+        self.observation_space = String()
+        self._template = template
+        self._rules = str(optional_attribute(env, "rules", ""))
+        self._recent: deque[str] = deque(maxlen=history)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
+        self._observation, info = self.env.reset(seed=seed, options=options)
+        self._task = ""
+        self._recent.clear()
+        return self._prompt(info), info | {"raw_observation": self._observation}
+
+    def step(self, action: Any) -> tuple[str, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        remark = "" if info.get("action_valid", True) else " (invalid)"
+        self._recent.append(f"{self._observation}\nAction: {info.get('action', action)}".rstrip() + remark)
+        self._observation = observation
+        return self._prompt(info), reward, terminated, truncated, info | {"raw_observation": observation}
+
+    def _prompt(self, info: Info) -> str:
+        self._task = info.get("task", self._task)
+        fields = {
+            "rules": self._rules,
+            "task": self._task,
+            "history": "\n".join(self._recent),
+            "observation": str(self._observation),
+            "actions": ", ".join(info.get("admissible_actions", ())),
+        }
+        if self._template is not None:
+            return self._template.format_map(fields)
+        return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), _REQUEST])

@@ -33,33 +33,22 @@ class Row:
         self.branches = len(nodes) > max(map(len, prefixes))
 
 
-def lay_out(model: PreTrainedModel, query: Query) -> list[Row]:
-    """One row for the query if the model can take it packed, else one for each of its longest prefixes."""
-    config = model.config
-    length = len(query.prompt) + max(map(len, query.prefixes))
-    if length > (getattr(config, "max_position_embeddings", None) or length):
-        raise InputError(
-            f"a prompt and its reply take {length} tokens and the model holds {config.max_position_embeddings}; "
-            "lower history or use a shorter prompt."
-        )
-    if (
-        config.model_type in _PACKING_MODELS
-        and config._attn_implementation in _PACKING_ATTENTION
-        and length <= (getattr(config, "sliding_window", None) or length)  # Our mask would override the window.
-    ):
-        return [Row(*query)]
-    chains: list[list[Tokens]] = []
-    for prefix in sorted(query.prefixes):
-        if chains and prefix[: len(chains[-1][-1])] == chains[-1][-1]:
-            chains[-1].append(prefix)
-        else:
-            chains.append([prefix])
-    return [Row(query.prompt, chain) for chain in chains]
-
-
 def passes(model: PreTrainedModel, queries: Sequence[Query], token_budget: int) -> Iterator[list[Row]]:
     """The rows of each forward pass: of like length, within the budget, and with no query split between passes."""
-    layouts = [lay_out(model, query) for query in queries if query.prefixes]
+    config = model.config
+    longest = max((len(prompt) + len(prefix) for prompt, prefixes in queries for prefix in prefixes), default=0)
+    if longest > (getattr(config, "max_position_embeddings", None) or longest):
+        raise InputError(
+            f"a prompt and its reply take {longest} tokens and the model holds {config.max_position_embeddings}; "
+            "lower history or use a shorter prompt."
+        )
+    can_pack = (
+        config.model_type in _PACKING_MODELS
+        and config._attn_implementation in _PACKING_ATTENTION
+        # Our mask would override the window, for every row of a pass.
+        and longest <= (getattr(config, "sliding_window", None) or longest)
+    )
+    layouts = [[Row(*query)] if can_pack else _row_for_each_branch(query) for query in queries]
     batch: list[Row] = []
     for rows in sorted(layouts, key=_width):
         if batch and (len(batch) + len(rows)) * _width(rows) > token_budget:
@@ -86,6 +75,16 @@ def next_token_logits(model: PreTrainedModel, rows: Sequence[Row]) -> torch.Tens
     # models do after it, such as capping or scaling.
     with model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
         return model(**{name: value.to(model.device) for name, value in inputs.items()}, use_cache=False).logits[0]
+
+
+def _row_for_each_branch(query: Query) -> list[Row]:
+    chains: list[list[Tokens]] = []
+    for prefix in sorted(query.prefixes):
+        if chains and prefix[: len(chains[-1][-1])] == chains[-1][-1]:
+            chains[-1].append(prefix)
+        else:
+            chains.append([prefix])
+    return [Row(query.prompt, chain) for chain in chains]
 
 
 def _tree_inputs(rows: Sequence[Row], width: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:

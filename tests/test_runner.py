@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+from dataclasses import astuple
 
 import gymnasium
 import numpy as np
@@ -30,12 +31,7 @@ def limited_walk():
 
 
 def contents(groups):
-    return [
-        (e.task_id, e.success, e.initial_observation, e.initial_info)
-        + tuple((s.observation, s.action, s.reward, s.info) for s in e.steps)
-        for group in groups
-        for e in group.episodes
-    ]
+    return [astuple(episode) for group in groups for episode in group.episodes]
 
 
 def test_episodes_are_what_a_lone_environment_gives():

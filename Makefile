@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+TYPED := build/typecheck
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(BIN)/tjpo train sokoban-tiny
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+# mypy does not read package_dir, so it gets a copy of the source in the installed layout.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TYPED) && mkdir -p $(TYPED)
+	cp -R tjpo_gym $(TYPED) && cp -R wrappers agents scripts $(TYPED)/tjpo_gym
+	$(BIN)/mypy $(TYPED)/tjpo_gym
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

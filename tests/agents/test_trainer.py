@@ -1,0 +1,213 @@
+import json
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.wrappers import TimeLimit
+
+from support import SOKOBAN, Walk
+from tjpo_gym.advantages import gigpo, grpo, tjpo
+from tjpo_gym.agents import TrainConfig, run_folder, train
+from tjpo_gym.diversity import Determinantal
+from tjpo_gym.metrics import summarize
+
+SMALL = TrainConfig(
+    env=SOKOBAN,
+    env_kwargs={"num_levels": 12, "max_steps": 6},
+    eval_split="test",
+    prompt="{history}{observation}",
+    history=0,
+    tiny_layers=1,
+    tiny_width=16,
+    warm_start_steps=3,
+    warm_start_tasks=12,
+    iterations=2,
+    groups=6,
+    eval_rollouts=4,
+)
+
+
+class Choices(Walk):
+    def info(self):
+        return {"admissible_actions": ("forward", "back")}
+
+
+def weights(folder):
+    return (folder / "model" / "model.safetensors").read_bytes()
+
+
+def metrics(folder):
+    return [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def evaluation(folder):
+    return json.loads((folder / "eval.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    def start(advantage=None, make_env=None, **changes):
+        config = replace(SMALL, **{"out": tmp_path_factory.mktemp("run")} | changes)
+        return train(config, advantage=advantage, make_env=make_env)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def baseline(run):
+    return run()
+
+
+def test_the_run_folder(baseline):
+    config = json.loads((baseline / "config.json").read_text())
+    assert (config.pop("format_version"), config.pop("method")) == (1, "TJPO on GiGPO")
+    assert TrainConfig(**config) == SMALL
+    assert [line["iteration"] for line in metrics(baseline)] == [0, 1]
+    assert all(metrics(baseline)[0][f"{term}_advantage"] > 0 for term in ("episode", "step", "diversity"))
+    figures = evaluation(baseline)
+    assert (figures["tasks"], figures["episodes"], figures["split"], figures["held_out"]) == (12, 48, "test", True)
+
+
+def test_the_stored_episodes_are_the_test_levels_and_give_the_stored_figures(baseline):
+    env = gymnasium.make(SOKOBAN, split="test", num_levels=12).unwrapped
+    groups = list(run_folder.read_groups(baseline))
+    assert tuple(group.task_id for group in groups) == env.task_ids
+    assert summarize(groups, env.descriptors).items() <= evaluation(baseline).items()
+
+
+@pytest.mark.parametrize("changes", [{}, {"workers": 2}])
+def test_the_same_seed_gives_the_same_run(run, baseline, changes):
+    again = run(**changes)
+    assert (weights(again), metrics(again)) == (weights(baseline), metrics(baseline))
+    assert (again / "episodes.jsonl").read_bytes() == (baseline / "episodes.jsonl").read_bytes()
+
+
+def test_the_saved_model_plays_as_the_trained_one(run, baseline):
+    loaded = run(model=str(baseline / "model"), warm_start_steps=0, iterations=0)
+    assert (loaded / "episodes.jsonl").read_bytes() == (baseline / "episodes.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"seed": 1},
+        {"history": 1},
+        {"base_advantage": "grpo"},
+        {"normalize": "mean"},
+        {"gamma": 0.5},
+        {"step_weight": 3.0},
+        {"diversity_weight": 0.0},
+        {"descriptor": "spatial"},
+        {"functional": "determinantal"},
+        {"tiny_layers": 2},
+        {"tiny_width": 32},
+        {"warm_start_steps": 0},
+        {"warm_start_tasks": 30},
+        {"warm_start_batch_size": 8},
+        {"warm_start_learning_rate": 1e-4},
+        {"groups": 3},
+        {"group_size": 4},
+        {"temperature": 2.0},
+        {"learning_rate": 1e-2},
+        {"updates": 2},
+        {"entropy_weight": 0.5},
+        {"max_grad_norm": 1e-3},
+    ],
+    ids=str,
+)
+def test_each_option_acts(run, baseline, changes):
+    assert weights(run(**changes)) != weights(baseline)
+
+
+def test_clipping_acts_from_the_second_update(run):
+    assert weights(run(updates=2, clip=1e-5)) != weights(run(updates=2))
+
+
+def test_the_evaluation_has_its_own_temperature_and_size(run, baseline):
+    cold = run(eval_temperature=1e-6, eval_tasks=5, eval_split=None)
+    assert weights(cold) == weights(baseline)
+    assert (evaluation(cold)["tasks"], evaluation(cold)["held_out"]) == (5, False)
+    assert all(episode == group.episodes[0] for group in run_folder.read_groups(cold) for episode in group.episodes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "estimator"),
+    [
+        ({}, tjpo),
+        ({"functional": "determinantal"}, lambda *group: tjpo(*group, functional=Determinantal())),
+        ({"diversity_weight": 0.0}, lambda rewards, anchors, _: gigpo(rewards, anchors)),
+        ({"diversity_weight": 0.0, "base_advantage": "grpo"}, lambda rewards, *_: grpo(rewards)),
+    ],
+)
+def test_the_trainer_uses_the_public_estimators(run, changes, estimator):
+    direction = gymnasium.make(SOKOBAN).get_wrapper_attr("descriptors")["direction"]
+
+    def advantage(group):
+        episodes = group.episodes
+        rewards = [[step.reward for step in episode.steps] for episode in episodes]
+        boards = [[e.initial_observation] + [step.observation for step in e.steps[:-1]] for e in episodes]
+        return estimator(rewards, boards, [direction(episode) for episode in episodes])
+
+    assert weights(run(**changes)) == weights(run(advantage=advantage))
+
+
+def test_an_episode_with_no_valid_step_earns_no_credit(run):
+    class FirstCopyRejectsAll(Choices):
+        made = 0
+        descriptors = {"steps": lambda episode: [float(any(step.valid for step in episode.steps))]}  # noqa: RUF012
+        descriptors["steps"].labels = ("any valid",)
+
+        def reset(self, **kwargs):
+            FirstCopyRejectsAll.made += 1
+            self.rejects = self.made % 8 == 0
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            return self.text(), 0.0, False, False, self.info() | {"action_valid": not self.rejects}
+
+    line = metrics(run(make_env=lambda: TimeLimit(FirstCopyRejectsAll(), 2), warm_start_steps=0, invalid_penalty=4.0))[
+        0
+    ]
+    assert (line["invalid_rate"], line["mean_return"], line["diversity_advantage"]) == (1 / 8, -1, 0)
+
+
+def test_rl_alone_learns_an_environment_that_offers_only_admissible_actions(run):
+    folder = run(
+        make_env=lambda: TimeLimit(Choices(), 4),
+        warm_start_steps=0,
+        diversity_weight=0.0,
+        iterations=25,
+        learning_rate=1e-2,
+        eval_tasks=50,
+    )
+    assert evaluation(folder)["before_rl"]["success"] < 0.6
+    assert evaluation(folder)["success"] > 0.95
+
+
+def test_the_warm_start_alone_learns_its_levels(run):
+    folder = run(
+        env_kwargs={"num_levels": 12},
+        eval_split=None,
+        tiny_layers=2,
+        tiny_width=32,
+        warm_start_tasks=60,
+        warm_start_steps=200,
+        warm_start_learning_rate=5e-3,
+        iterations=0,
+    )
+    assert evaluation(folder)["success"] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"make_env": Choices}, "has no `descriptors`"),
+        ({"make_env": Choices, "diversity_weight": 0.0}, r"needs the environment's expert_action\(\)"),
+        ({"make_env": Walk, "diversity_weight": 0.0, "warm_start_steps": 0}, "admissible_actions"),
+        ({"advantage": lambda group: [np.zeros(1)]}, "one finite number for each step"),
+    ],
+)
+def test_a_feature_that_lacks_its_item_says_so(run, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        run(**arguments)

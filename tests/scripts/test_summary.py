@@ -1,0 +1,27 @@
+from support import THREE_WAYS, play
+from tjpo_gym import Group
+from tjpo_gym.agents import run_folder
+from tjpo_gym.metrics import summarize
+from tjpo_gym.scripts.summary import describe_run
+
+
+def described(folder, *tasks):
+    groups = [Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in task]) for task in tasks]
+    figures = {"method": "GRPO", "held_out": False, "before_rl": {"success": 0}} | summarize(groups, {})
+    run_folder.write_evaluation(folder, figures, groups)
+    return describe_run(folder)
+
+
+def test_routes_are_told_from_wasted_moves(tmp_path):
+    low, high = "left left up up", "up left left up"
+    text = described(tmp_path, [low, low], [high, low, low, f"down {low}", "right"])
+    assert "7 episodes of 2 tasks (not held out)" in text
+    assert (
+        "  2 x route 1: left, left, up, up\n"
+        "  1 x route 2: up, left, left, up\n"
+        "  1 x route 1: down, left, left, up, up (1 wasted)\n"
+    ) in text
+
+
+def test_a_run_that_solved_nothing_says_so(tmp_path):
+    assert "No task was solved." in described(tmp_path, ["right", "down"])

@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tjpo_gym.scripts.main import main
+from tjpo_gym.scripts.presets import PRESETS
+from tjpo_gym.scripts.train import parse
+
+QUICK = (
+    "train sokoban-tiny --env-kwargs num_levels=8 --warm-start-steps 2 --warm-start-tasks 8 --iterations 1 --groups 2"
+)
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def tjpo(arguments):
+    try:
+        return main(arguments.split())
+    except SystemExit as stop:
+        return stop.code
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_the_installed_command_trains_and_shows_solutions():
+    command = Path(sys.executable).with_name("tjpo")
+    printed = subprocess.check_output([command, *QUICK.split(), "--out", "run"], text=True)
+    evaluation = json.loads(Path("run/eval.json").read_text())
+    assert "TJPO on GiGPO: 64 episodes of 8 held-out tasks" in printed
+    assert f"success {evaluation['success']:.3f}" in printed
+    assert " x route 1: " in printed
+
+
+def test_flags_override_the_preset():
+    config = parse(["sokoban-tiny", "--diversity-weight", "0", "--env-kwargs", "size=6,7", "boxes=2", "split=train"])
+    expected = {"size": (6, 7), "boxes": 2, "split": "train"}
+    assert config == replace(PRESETS["sokoban-tiny"][1], diversity_weight=0, env_kwargs=expected)
+    assert config.method == "GiGPO"
+    assert parse(["sokoban-tiny", "--base-advantage", "grpo"]).method == "TJPO on GRPO"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "the command must be one of 'train'"),
+        ("train sokoban", "the preset must be one of 'sokoban-tiny'"),
+        ("train sokoban-tiny --diversity 1", "--diversity"),
+        ("train sokoban-tiny --seed x", "--seed"),
+        ("train sokoban-tiny --functional volume", "volume"),
+        ("train sokoban-tiny --iterations -1", "iterations must be a whole number of at least 0"),
+        ("train sokoban-tiny --temperature 0", "temperature must be a finite number above 0"),
+        ("train sokoban-tiny --diversity-weight nan", "diversity_weight must be a finite number"),
+        ("train sokoban-tiny --group-size 2", "group_size of at least 3"),
+        ("train sokoban-tiny --tiny-width 50", "multiple of 16"),
+        ("train sokoban-tiny --descriptor colour", "descriptor must be one of 'direction', 'spatial'"),
+        ("train sokoban-tiny --env-kwargs size=4", "one side must be at least 5"),
+        ("train sokoban-tiny --env-kwargs size=six", "got 'six'"),
+        ("train sokoban-tiny --env-kwargs size", "NAME=VALUE"),
+        ("train sokoban-tiny --env-kwargs side=7", "must be one of 'size', 'boxes'"),
+        ("train sokoban-tiny --eval-split dev", "split must be one of"),
+        ("train sokoban-tiny --env Nothing-v0", "'Nothing-v0' cannot be made"),
+        ("train sokoban-tiny --prompt {board}", "may use the fields"),
+        ("train sokoban-tiny --model ./missing/folder", "is no causal language model"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing_behind(arguments, message, capsys):
+    assert tjpo(arguments) == 2
+    assert message in " ".join(capsys.readouterr().err.split())
+    assert not list(Path().iterdir())
+
+
+def test_a_run_is_replaced_only_on_request_and_only_by_valid_settings(capsys):
+    assert tjpo(f"{QUICK} --out run") == 0
+    Path("run/notes.txt").write_text("mine")
+    before = files_in("run")
+    assert tjpo(f"{QUICK} --out run --seed 1") == 2
+    assert "already holds a run" in capsys.readouterr().err
+    assert tjpo(f"{QUICK} --out run --overwrite --descriptor colour") == 2
+    assert files_in("run") == before
+
+    assert tjpo(f"{QUICK} --out run --overwrite --seed 1") == 0
+    assert json.loads(Path("run/config.json").read_text())["seed"] == 1
+    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 1
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("out", ["mine", "mine/config.json", "mine/config.json/run"])
+def test_what_is_not_a_run_is_never_replaced(out):
+    Path("mine").mkdir()
+    Path("mine/config.json").write_text("{}")
+    assert tjpo(f"{QUICK} --out {out} --overwrite") == 2
+    assert files_in("mine") == {Path("mine/config.json"): b"{}"}
+
+
+def test_without_out_each_run_gets_a_new_folder():
+    assert [tjpo(QUICK), tjpo(QUICK)] == [0, 0]
+    assert len(list(Path("runs").glob("*/eval.json"))) == 2

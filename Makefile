@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
+# EXTRAS=dev,alfworld adds the stock ALFWorld engine, which compiles C++, and with it the tests against that engine.
+EXTRAS ?= dev
+INSTALLED := $(VENV)/.installed-$(EXTRAS)
 TYPED := build/typecheck
 
 .PHONY: demo test lint install
@@ -24,5 +26,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@

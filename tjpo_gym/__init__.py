@@ -13,3 +13,4 @@ __all__ = ["Episode", "Group", "GroupRunner", "Reply", "Step", "Turn"]
 __path__ = extend_path(__path__, __name__)
 
 gymnasium.register("tjpo_gym/Sokoban-v0", entry_point="tjpo_gym.envs.sokoban.env:SokobanEnv")
+gymnasium.register("tjpo_gym/ALFWorld-v0", entry_point="tjpo_gym.envs.alfworld.env:ALFWorldEnv")

@@ -1,0 +1,114 @@
+"""The Gymnasium environment `tjpo_gym/ALFWorld-v0`."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+
+from tjpo_gym.envs.alfworld import games
+from tjpo_gym.envs.alfworld.descriptors import ActionTypes, Locations
+from tjpo_gym.envs.alfworld.engine import Engine
+from tjpo_gym.envs.alfworld.expert import Expert, read_errand
+from tjpo_gym.envs.alfworld.fast_engine import FastEngine
+from tjpo_gym.envs.alfworld.notebook import Notebook
+from tjpo_gym.envs.alfworld.textworld_engine import TextWorldEngine
+from tjpo_gym.errors import InputError, require_choice, require_integer
+from tjpo_gym.hashing import fingerprint
+from tjpo_gym.records import Info
+from tjpo_gym.spaces import String
+
+_WIN_REWARD = 10.0
+_ENGINES: dict[str, Callable[[], Engine]] = {"fast": FastEngine, "textworld": TextWorldEngine}
+
+
+class ALFWorldEnv(gymnasium.Env[str, str]):
+    """Household tasks, played by text commands.
+
+    Args:
+        split: "train", "valid_seen" or "valid_unseen".
+        data_dir: The folder that holds `json_2.1.1`. By default `$ALFWORLD_DATA`, then `~/.cache/alfworld`.
+        engine: "fast", or "textworld" for the stock one. They play alike.
+        task_types: Play only games of this type or these types, named as their folders begin.
+        max_steps: The commands after which an episode is truncated.
+    """
+
+    rules = "You are doing a task in a household, by text commands. You can carry one thing at a time."
+
+    def __init__(
+        self,
+        *,
+        split: str = "train",
+        data_dir: str | os.PathLike[str] | None = None,
+        engine: str = "fast",
+        task_types: str | Sequence[str] | None = None,
+        max_steps: int = 50,
+    ) -> None:
+        require_choice("split", split, games.SPLITS)
+        require_choice("engine", engine, _ENGINES)
+        require_integer("max_steps", max_steps, 1)
+        self._engine = _ENGINES[engine]()
+        self._folder = games.split_folder(data_dir, split)
+        self.task_ids, self.skipped = games.list_games(self._folder, _checked_types(task_types))
+        self.split = split
+        self.max_steps = max_steps
+        self.observation_space = String()
+        self.action_space = String(examples=("look", "inventory"))
+        self.descriptors = {"action": ActionTypes(), "location": Locations()}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
+        super().reset(seed=seed)
+        task_id = (options or {}).get("task_id")
+        if task_id is None:
+            task_id = self.task_ids[self.np_random.integers(len(self.task_ids))]
+        elif task_id not in self.task_ids:
+            raise InputError(
+                f"task_id {task_id!r} is not a playable game in {self._folder} with these settings; "
+                f"take one from task_ids, such as {self.task_ids[0]!r}."
+            )
+        self._task_id, self._file = task_id, games.game_file(self._folder, task_id)
+        self._view = self._engine.start(self._file)
+        self._notes = Notebook(self._view.observation, self._view.commands)
+        self._steps, self._won = 0, False
+        return self._view.observation, self._info(action_valid=True)
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
+        command = action.strip() if isinstance(action, str) else ""
+        valid, reward = command in self._view.commands, 0.0
+        # A finished episode stands still, where the stock engine would pay for the win again.
+        if not self._won and self._steps < self.max_steps:
+            self._view = self._engine.step(command)
+            if valid:
+                self._notes.record(command, self._view.observation, self._view.commands)
+            self._steps, self._won = self._steps + 1, self._view.won
+            reward = _WIN_REWARD * self._won
+        truncated = not self._won and self._steps >= self.max_steps
+        return self._view.observation, reward, self._won, truncated, self._info(action_valid=valid)
+
+    def expert_action(self) -> str:
+        """The next command of a player who searches the likely places in a random order."""
+        return Expert(read_errand(self._file), self._notes, self._view.commands, self.np_random).command()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _info(self, *, action_valid: bool) -> Info:
+        return {
+            "task": self._notes.task,
+            "task_id": self._task_id,
+            "task_type": games.task_type_of(self._task_id),
+            "is_success": self._won,
+            "action_valid": action_valid,
+            "admissible_actions": self._view.commands,
+            "state_key": fingerprint([self._task_id, sorted(self._view.changes)]),
+            "notes": str(self._notes),
+        }
+
+
+def _checked_types(task_types: Any) -> tuple[str, ...] | None:
+    if task_types is None:
+        return None
+    names = tuple(task_types) if isinstance(task_types, list | tuple) and task_types else (task_types,)
+    for name in names:
+        require_choice("each of task_types", name, games.TASK_TYPES)
+    return names

@@ -1,0 +1,113 @@
+"""Finds and reads the game files that `alfworld-download` gives."""
+
+import json
+import logging
+import os
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tjpo_gym.errors import InputError
+
+SPLITS = ("train", "valid_seen", "valid_unseen")
+TASK_TYPES = (
+    "pick_and_place_simple",
+    "look_at_obj_in_light",
+    "pick_clean_then_place_in_recep",
+    "pick_heat_then_place_in_recep",
+    "pick_cool_then_place_in_recep",
+    "pick_two_obj_and_place",
+)
+GAME_FILE = "game.tw-pddl"
+MAX_FILE_BYTES = 10_000_000  # Real games have up to 0.2 MB.
+
+_RELEASE = "json_2.1.1"
+_PARTS = ("pddl_domain", "grammar", "pddl_problem")
+_GET_THE_DATA = "get them with `pip install alfworld && alfworld-download`, or set ALFWORLD_DATA to their folder."
+
+
+class Listing(NamedTuple):
+    """The playable games of a split, and how many others were skipped for each reason."""
+
+    task_ids: tuple[str, ...]
+    skipped: dict[str, int]
+
+
+class GameFile(NamedTuple):
+    """The key of every cache of games, so that a file that is edited or restored is read again."""
+
+    path: Path
+    modified: int
+
+
+def game_file(folder: Path, task_id: str) -> GameFile:
+    path = folder / task_id / GAME_FILE
+    return GameFile(path, path.stat().st_mtime_ns if path.exists() else 0)
+
+
+def split_folder(data_dir: str | os.PathLike[str] | None, split: str) -> Path:
+    root = Path(str(data_dir or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld")).expanduser().absolute()
+    folder = (root if root.name == _RELEASE else root / _RELEASE) / split
+    if not folder.is_dir():
+        raise InputError(f"there are no ALFWorld games at {folder}; {_GET_THE_DATA}")
+    return folder
+
+
+def task_type_of(task_id: str) -> str:
+    return task_id.partition("/")[0].partition("-")[0]
+
+
+def list_games(folder: Path, task_types: tuple[str, ...] | None) -> Listing:
+    """Skips what alfworld skips. Every file is read, so that a damaged one shows now and not hours into a run."""
+    return _list_games(folder, task_types, folder.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=16)  # A runner makes hundreds of environments.
+def _list_games(folder: Path, task_types: tuple[str, ...] | None, modified: int) -> Listing:
+    # Hidden folders are other programs' litter, such as .ipynb_checkpoints.
+    trials = sorted(path.relative_to(folder).as_posix() for path in folder.glob("[!.]*/[!.]*/"))
+    reasons = {
+        task_id: _reason_to_skip(folder, task_id)
+        for task_id in trials
+        if task_types is None or task_type_of(task_id) in task_types
+    }
+    task_ids = tuple(task_id for task_id, reason in reasons.items() if not reason)
+    skipped = dict(Counter(filter(None, reasons.values())))
+    report = f"skipped {sum(skipped.values())} ({', '.join(f'{n} {reason}' for reason, n in skipped.items())})"
+    if not task_ids:
+        kind = f" of the type {' or '.join(task_types)}" if task_types else ""
+        raise InputError(f"{folder} holds no playable game{kind}{f', {report}' if skipped else ''}; {_GET_THE_DATA}")
+    if skipped:
+        logging.getLogger(__name__).warning("ALFWorld %s: %d playable games, %s.", folder.name, len(task_ids), report)
+    return Listing(task_ids, skipped)
+
+
+def read_game(path: Path) -> dict[str, Any]:
+    try:
+        too_large = path.stat().st_size > MAX_FILE_BYTES
+        game: Any = None if too_large else json.loads(path.read_bytes())
+    except OSError as error:
+        raise damaged(path, f"it cannot be read ({error.strerror})") from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})") from error
+    if too_large:
+        raise damaged(path, f"it is larger than {MAX_FILE_BYTES:,} bytes")
+    for part in _PARTS:
+        if not isinstance(game, dict) or not isinstance(game.get(part), str) or not game[part]:
+            raise damaged(path, f"it has no text under {part!r}")
+    return game
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}; delete it, or restore it with `alfworld-download --force`.")
+
+
+def _reason_to_skip(folder: Path, task_id: str) -> str | None:
+    path = folder / task_id / GAME_FILE
+    # alfworld looks at the whole path, and so finds no games under a folder such as /mnt/removable.
+    if "movable" in task_id or "Sliced" in task_id:
+        return "with movable receptacles or slicing"
+    if not os.path.lexists(path):
+        return "without a game file"
+    return None if read_game(path).get("solvable") else "not marked solvable"

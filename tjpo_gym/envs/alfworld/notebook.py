@@ -1,0 +1,84 @@
+"""What a careful player remembers. It is built from the game's text and admissible commands, and nothing else."""
+
+import re
+from collections.abc import Sequence
+
+_NAME = re.compile(r"\w+ \d+")
+_CONTENTS = re.compile(r"(?:On the (\w+ \d+),|The (\w+ \d+) is open\. In it,) you see (.*)")
+
+
+def kind_of(name: str) -> str:
+    return name.partition(" ")[0]
+
+
+class Notebook:
+    def __init__(self, intro: str, commands: Sequence[str]) -> None:
+        self.task = intro.rpartition("Your task is to: ")[2]
+        self.places = sorted(_operands(commands, "go to ") + _operands(commands, "examine "), key=_countdown)
+        self.unsearched = list(self.places)
+        self.here = _operands(commands, "examine ")  # Several places can be within reach at once.
+        self.closed = _operands(commands, "open ")  # Of those that are here.
+        self.seen: dict[str, str] = {}  # Where each thing is.
+        self.held: str | None = None
+        self.taken_from = ""
+        self.qualities: dict[str, set[str]] = {}  # What the player has made of each thing: clean, hot or cool.
+        self._task_words = set(re.findall(r"\w+", self.task.lower()))
+
+    def record(self, command: str, observation: str, commands: Sequence[str]) -> None:
+        """Take note of a command that the game accepted."""
+        match kind_of(command), _NAME.findall(command):
+            case "go", _:
+                self.here = [name for name in _operands(commands, "examine ") if name != self.held]
+            case "take", [thing, place]:
+                self.held, self.taken_from = thing, place
+                self.seen.pop(thing, None)
+            case "put" | "move", [thing, place]:
+                self.held, self.seen[thing] = None, place
+            case "clean", [thing, _]:
+                self.qualities.setdefault(thing, set()).add("clean")
+            case "heat" | "cool" as verb, [thing, _]:
+                self.qualities[thing] = self.qualities.get(thing, set()) & {"clean"} | {
+                    "hot" if verb == "heat" else verb
+                }
+        self.closed = _operands(commands, "open ")
+        if contents := _CONTENTS.search(observation):
+            place = contents[1] or contents[2]
+            self.unsearched = [other for other in self.unsearched if other != place]
+            for thing in _NAME.findall(contents[3]):
+                if thing != self.held:
+                    self.seen.setdefault(thing, place)
+
+    def next_to_search(self) -> dict[str, str]:
+        """For each kind of place, the unsearched one with the highest number that is not within reach."""
+        places: dict[str, str] = {}
+        for place in self.unsearched:
+            if place not in self.here:
+                places.setdefault(kind_of(place), place)
+        return places
+
+    def __str__(self) -> str:
+        """A few dozen words. Of all the things that were seen, they keep those that the task names."""
+        seen = [f"{thing} at {self._starred(place)}" for thing, place in self.seen.items() if self._in_task(thing)]
+        here = [
+            f"{'unsearched ' * (place in self.unsearched)}{'closed ' * (place in self.closed)}{self._starred(place)}"
+            for place in self.here
+        ]
+        held = [*sorted(self.qualities.get(self.held, ())), self._starred(self.held)] if self.held else []
+        lines = {"Unsearched": self.next_to_search().values(), "Seen": seen, "Here": here, "Holding": held}
+        return "\n".join(f"{heading} {' '.join(words)}" for heading, words in lines.items() if words)
+
+    def _in_task(self, name: str) -> bool:
+        return kind_of(name) in self._task_words
+
+    def _starred(self, name: str) -> str:
+        """A tiny model takes long to learn that two words are the same, so the task's own are marked."""
+        return f"* {name}" if self._in_task(name) else name
+
+
+def _operands(commands: Sequence[str], start: str) -> list[str]:
+    return [command.removeprefix(start) for command in commands if command.startswith(start)]
+
+
+def _countdown(place: str) -> tuple[str, int]:
+    kind, _, number = place.partition(" ")
+    return kind, -int(number) if number.isdecimal() else 0

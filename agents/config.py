@@ -25,7 +25,7 @@ class TrainConfig:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, for training and evaluation."""
     prompt: str | None = None
-    """A template with any of {rules}, {task}, {history}, {observation} and {actions}. By default, all of them."""
+    """A template with any of {rules}, {task}, {history}, {observation}, {actions} and {info[KEY]}."""
     history: int = 2
     """Past steps in the prompt."""
     invalid_penalty: float = 0.1
@@ -87,6 +87,8 @@ class TrainConfig:
 
     eval_split: str | None = None
     """The environment's split for the evaluation. By default, the one that is trained on."""
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the environment that the evaluation adds or changes."""
     eval_tasks: int = 512
     """The most tasks that the evaluation plays."""
     eval_rollouts: int = 8

@@ -26,7 +26,8 @@ class Environments:
     """Factories of wrapped environments, and what the environment offers. A wrong setting fails here, at once."""
 
     def __init__(self, config: TrainConfig, make_env: EnvFactory | None, make_eval_env: EnvFactory | None) -> None:
-        eval_kwargs = config.env_kwargs | ({} if config.eval_split is None else {"split": config.eval_split})
+        eval_split = {} if config.eval_split is None else {"split": config.eval_split}
+        eval_kwargs = config.env_kwargs | eval_split | config.eval_env_kwargs
         self._config = config
         self._make_bare = make_env or partial(_make, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(_make, config.env, eval_kwargs)

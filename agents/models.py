@@ -44,7 +44,7 @@ def build_tiny(
         num_hidden_layers=layers,
         num_attention_heads=width // HEAD_WIDTH,
         # The defaults suit widths and prompts in the thousands.
-        initializer_range=0.5 / width**0.5,
+        initializer_range=width**-0.5,
         rope_parameters={"rope_type": "default", "rope_theta": 100.0},
         bos_token_id=None,
         eos_token_id=tokenizer.convert_tokens_to_ids(ACTION_END),

@@ -4,9 +4,12 @@ At each token the logits are divided by the temperature, masked to the trie of t
 renormalised. Sampling and training both get these log-probabilities from `_forward`, so they cannot disagree.
 """
 
+import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +68,7 @@ class LanguagePolicy:
         self.token_budget = token_budget
         self.encode = lru_cache(maxsize=4096)(self._encode)
         self.trie = lru_cache(maxsize=1024)(self._trie)
+        self._encode_reply = lru_cache(maxsize=16384)(partial(tokenizer.encode, add_special_tokens=False))
 
     def at_temperature(self, temperature: float) -> "LanguagePolicy":
         return LanguagePolicy(self.model, self.tokenizer, temperature=temperature, token_budget=self.token_budget)
@@ -88,7 +92,7 @@ class LanguagePolicy:
     @torch.inference_mode()
     def distributions(self, nodes: Iterable[Node]) -> dict[Node, list[float]]:
         """The log-probability of each option at each of the nodes."""
-        found = {}
+        found: dict[Node, list[float]] = {}
         for row_of, log_probs in self._forward(nodes):
             if not log_probs.isfinite().all():
                 raise FloatingPointError("the model's output is not finite; lower the learning rate.")
@@ -127,7 +131,7 @@ class LanguagePolicy:
     def _trie(self, commands: tuple[str, ...]) -> Trie:
         # The closing tag is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
         replies = map(format_reply, commands)
-        return Trie({reply: tuple(self.tokenizer.encode(reply, add_special_tokens=False)) for reply in replies})
+        return Trie({reply: tuple(self._encode_reply(reply)) for reply in replies})
 
 
 class Sampler:
@@ -138,21 +142,27 @@ class Sampler:
 
     def __init__(self, policy: LanguagePolicy) -> None:
         self._policy = policy
-        self._known: dict[tuple[str, tuple[str, ...]], tuple[list[Reply], np.ndarray]] = {}
+        self._known: dict[tuple[str, tuple[str, ...]], _Options] = {}
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
         keys = [(turn.observation, admissible_actions(turn.info)) for turn in turns]
         policy = self._policy
-        new = {key: (policy.encode(key[0]), policy.trie(key[1])) for key in keys if key not in self._known}
+        unknown = dict.fromkeys(key for key in keys if key not in self._known)
+        new = {key: (policy.encode(key[0]), policy.trie(key[1])) for key in unknown}
         log_probs = policy.distributions((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
         for key, (prompt, trie) in new.items():
-            choices = [Choice(prompt, trie, reply) for reply in range(len(trie.replies))]
-            samples = [Sample(c, tuple(log_probs[node][option] for node, option in c.decisions)) for c in choices]
-            cumulative = np.cumsum(np.exp([sum(sample.log_probs) for sample in samples]))
-            self._known[key] = list(map(Reply, trie.replies, samples)), cumulative / cumulative[-1]
+            self._known[key] = _Options(prompt, trie, [log_probs[prompt, fork] for fork in trie.forks])
+        return [self._known[key].draw(turn.rng) for key, turn in zip(keys, turns, strict=True)]
 
-        drawn = []
-        for key, turn in zip(keys, turns, strict=True):
-            replies, cumulative = self._known[key]
-            drawn.append(replies[cumulative.searchsorted(turn.rng.random(), side="right")])
-        return drawn
+
+class _Options:
+    """The distribution over the replies to one prompt."""
+
+    def __init__(self, prompt: Tokens, trie: Trie, log_probs_by_fork: list[list[float]]) -> None:
+        self._prompt, self._trie = prompt, trie
+        self._log_probs = [tuple([log_probs_by_fork[fork][option] for fork, option in path]) for path in trie.paths]
+        self._cumulative = list(accumulate(math.exp(sum(log_probs)) for log_probs in self._log_probs))
+
+    def draw(self, rng: np.random.Generator) -> Reply:
+        reply = bisect(self._cumulative, rng.random() * self._cumulative[-1], hi=len(self._cumulative) - 1)
+        return Reply(self._trie.replies[reply], Sample(Choice(self._prompt, self._trie, reply), self._log_probs[reply]))

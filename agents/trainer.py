@@ -50,7 +50,7 @@ def train(
     policy = _starting_policy(config, environments)
     method = config.method if advantage is None else "custom advantage"
     folder = run_folder.create(config, method)
-    tqdm.write(f"{method} on {config.env}, {policy.model.num_parameters():,} parameters, in {folder}")
+    tqdm.write(f"{method}: {config.env}, {policy.model.num_parameters():,} parameters, run folder {folder}")
 
     before, _ = _evaluate(policy, config, environments)
     _reinforce(policy, config, environments, advantage, folder)

@@ -12,6 +12,7 @@ _USAGE_ERROR, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    sys.path.append("")  # So that `--env module:Name-v0` finds a module in the current folder.
     try:
         if name in ("-h", "--help"):
             print("usage: tjpo COMMAND [--help]\n")

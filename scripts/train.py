@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tyro
@@ -28,9 +29,20 @@ def main(arguments: Sequence[str]) -> None:
 def parse(arguments: Sequence[str]) -> agents.TrainConfig:
     if arguments and not arguments[0].startswith("-"):
         require_choice("the preset", arguments[0], PRESETS)
-    return tyro.extras.overridable_config_cli(
+    config = tyro.extras.overridable_config_cli(
         PRESETS, prog="tjpo train", description=__doc__, args=arguments, registry=_REGISTRY
     )
+    return _keep_preset_arguments(config, PRESETS[arguments[0]][1])
+
+
+def _keep_preset_arguments(config: agents.TrainConfig, preset: agents.TrainConfig) -> agents.TrainConfig:
+    """A flag would replace a whole dict of the preset's. Keep those entries about which the user said nothing."""
+    given = {} if config.env_kwargs == preset.env_kwargs else config.env_kwargs
+    given_for_eval = {} if config.eval_env_kwargs == preset.eval_env_kwargs else config.eval_env_kwargs
+    if config.env != preset.env:
+        return replace(config, env_kwargs=given, eval_env_kwargs=given_for_eval)
+    kept_for_eval = {name: value for name, value in preset.eval_env_kwargs.items() if name not in given}
+    return replace(config, env_kwargs=preset.env_kwargs | given, eval_env_kwargs=kept_for_eval | given_for_eval)
 
 
 @_REGISTRY.primitive_rule

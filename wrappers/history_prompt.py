@@ -1,5 +1,6 @@
 """Makes a prompt of each observation."""
 
+import re
 from collections import deque
 from typing import Any, SupportsFloat
 
@@ -18,6 +19,7 @@ _HEADINGS = {
     "observation": "Current observation:\n",
     "actions": "Admissible actions: ",
 }
+_INFO_FIELD = re.compile(r"\{info\[[^{}]+\}")
 _REQUEST = f"Reply with one action, as {format_reply('...')}."
 
 
@@ -26,7 +28,7 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
 
     The default prompt has the environment's `rules`, `info["task"]`, the last `history` steps, the observation and
     `info["admissible_actions"]`, as far as there are any. A `template` replaces it: a format string with any of
-    the fields `{rules}`, `{task}`, `{history}`, `{observation}` and `{actions}`.
+    the fields `{rules}`, `{task}`, `{history}`, `{observation}`, `{actions}` and `{info[KEY]}`.
 
     >>> env = HistoryPrompt(gymnasium.make("tjpo_gym/Sokoban-v0"), template="{task} Choose from {actions}.")
     >>> env.reset(seed=0)[0]
@@ -38,11 +40,13 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         gymnasium.Wrapper.__init__(self, env)
         require_integer("history", history, 0)
         try:
-            (template or "").format_map(dict.fromkeys(_HEADINGS, ""))
+            # What `info` holds shows only at the first reset.
+            _INFO_FIELD.sub("", template or "").format_map(dict.fromkeys(_HEADINGS, ""))
         except (LookupError, ValueError, AttributeError, TypeError):
             fields = ", ".join(f"{{{name}}}" for name in _HEADINGS)
             raise InputError(
-                f"a prompt template may use the fields {fields}, and must double other braces; got {template!r}."
+                f"a prompt template may use the fields {fields} and {{info[KEY]}}, "
+                f"and must double other braces; got {template!r}."
             ) from None
         self.observation_space = String()
         self._template = template
@@ -71,6 +75,9 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
             "observation": str(self._observation),
             "actions": ", ".join(info.get("admissible_actions", ())),
         }
-        if self._template is not None:
-            return self._template.format_map(fields)
-        return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), _REQUEST])
+        if self._template is None:
+            return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), _REQUEST])
+        try:
+            return self._template.format(**fields, info=info)
+        except KeyError as error:
+            raise InputError(f"the prompt template uses info[{error}]; the environment gives {list(info)}.") from None

@@ -125,9 +125,9 @@ def test_clipping_acts_from_the_second_update(run):
 
 
 def test_the_evaluation_has_its_own_temperature_and_size(run, baseline):
-    cold = run(eval_temperature=1e-6, eval_tasks=5, eval_split=None)
+    cold = run(eval_temperature=1e-6, eval_tasks=5, eval_split=None, eval_env_kwargs={"max_steps": 1})
     assert weights(cold) == weights(baseline)
-    assert (evaluation(cold)["tasks"], evaluation(cold)["held_out"]) == (5, False)
+    assert (evaluation(cold)["tasks"], evaluation(cold)["held_out"], evaluation(cold)["mean_length"]) == (5, False, 1)
     assert all(episode == group.episodes[0] for group in run_folder.read_groups(cold) for episode in group.episodes)
 
 

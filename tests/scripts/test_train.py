@@ -40,12 +40,45 @@ def test_the_installed_command_trains_and_shows_solutions():
     assert " x route 1: " in printed
 
 
+def test_alfworld_trains_on_one_split_and_is_evaluated_on_another(homes):
+    small = "--warm-start-steps 150 --warm-start-tasks 100 --tiny-layers 2 --tiny-width 32 --iterations 1 --groups 2"
+    assert tjpo(f"train alfworld-tiny {small} --env-kwargs data_dir={homes} max_steps=25 --out run") == 0
+    evaluation = json.loads(Path("run/eval.json").read_text())
+    assert (evaluation["split"], evaluation["held_out"], evaluation["tasks"]) == ("valid_unseen", True, 6)
+    assert json.loads(Path("run/metrics.jsonl").read_text())["success"] > 0.3
+    assert set(evaluation["diversity"]) == {"action", "location"}
+
+
+def test_the_installed_command_finds_an_environment_in_the_current_folder():
+    entry_point = "tjpo_gym.envs.sokoban.env:SokobanEnv"
+    Path("mine.py").write_text(f"import gymnasium\ngymnasium.register('Mine-v0', '{entry_point}')")
+    command = [Path(sys.executable).with_name("tjpo"), *QUICK.split(), "--env", "mine:Mine-v0"]
+    assert "64 episodes of 8 held-out tasks" in subprocess.check_output(command, text=True)
+
+
 def test_flags_override_the_preset():
     config = parse(["sokoban-tiny", "--diversity-weight", "0", "--env-kwargs", "size=6,7", "boxes=2", "split=train"])
-    expected = {"size": (6, 7), "boxes": 2, "split": "train"}
+    expected = {"outer_wall": False, "min_solution_length": 3, "size": (6, 7), "boxes": 2, "split": "train"}
     assert config == replace(PRESETS["sokoban-tiny"][1], diversity_weight=0, env_kwargs=expected)
     assert config.method == "GiGPO"
     assert parse(["sokoban-tiny", "--base-advantage", "grpo"]).method == "TJPO on GRPO"
+
+
+@pytest.mark.parametrize(
+    ("flags", "for_both", "for_evaluation"),
+    [
+        ("--env Other-v0", {}, {}),
+        ("--env-kwargs min_solution_length=5", {"outer_wall": False, "min_solution_length": 5}, {}),
+        (
+            "--eval-env-kwargs size=7",
+            {"outer_wall": False, "min_solution_length": 3},
+            {"min_solution_length": 1, "size": 7},
+        ),
+    ],
+)
+def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, for_evaluation):
+    config = parse(["sokoban-tiny", *flags.split()])
+    assert (config.env_kwargs, config.eval_env_kwargs) == (for_both, for_evaluation)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +102,8 @@ def test_flags_override_the_preset():
         ("train sokoban-tiny --eval-split dev", "split must be one of"),
         ("train sokoban-tiny --env Nothing-v0", "'Nothing-v0' cannot be made"),
         ("train sokoban-tiny --prompt {board}", "may use the fields"),
+        ("train sokoban-tiny --prompt {info[notes]}", "uses info['notes']; the environment gives"),
+        ("train alfworld-tiny --env-kwargs data_dir=nowhere", "alfworld-download"),
         ("train sokoban-tiny --model ./missing/folder", "is no causal language model"),
     ],
 )

@@ -2,7 +2,7 @@ import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
-from support import Walk, full_stack
+from support import THREE_WAYS, Walk, full_stack, sokoban_at
 from tjpo_gym.wrappers import HistoryPrompt, ParseAction
 
 
@@ -40,6 +40,12 @@ def test_a_template_and_a_reset_that_forgets():
     env.reset(seed=0)
     assert env.step("back")[0] == "at 0\nAction: back|at -1"
     assert env.reset(seed=0)[0] == "|at 0"
+
+
+def test_a_template_reads_the_latest_info():
+    env = HistoryPrompt(sokoban_at(THREE_WAYS)[0], template="{info[player]} {info[player][1]}")
+    env.reset(options={"task_id": THREE_WAYS})
+    assert env.step("up")[0] == "(3, 3) 3"
 
 
 @pytest.mark.parametrize("template", ["{board}", "{", "{0}", "{task.length}"])

@@ -126,3 +126,7 @@ def test_bad_settings_are_named(kwargs, message):
 def test_an_unknown_task_id_is_refused(task_id):
     with pytest.raises(ValueError, match="is not a train level"):
         gymnasium.make(SOKOBAN).reset(options={"task_id": task_id})
+
+
+def test_the_observation_can_leave_out_the_outer_wall():
+    assert sokoban_at(THREE_WAYS, outer_wall=False)[1] == "O _ _ _\nX _ _ _\n_ _ _ _\n_ _ P _"

@@ -37,11 +37,14 @@ def xsb_rows(level: Level) -> tuple[str, ...]:
     return tuple("".join(symbol((row, column)) for column in range(room.width)) for row in range(room.height))
 
 
-def observation_text(level: Level) -> str:
+@lru_cache(maxsize=4096)
+def observation_text(level: Level, outer_wall: bool) -> str:
     """Spaces part the cells, or a pretrained tokenizer would merge runs such as `####` into one token."""
-    return "\n".join(" ".join(row.translate(_OBSERVATION_SYMBOLS)) for row in xsb_rows(level))
+    rows = xsb_rows(level) if outer_wall else [row[1:-1] for row in xsb_rows(level)[1:-1]]
+    return "\n".join(" ".join(row.translate(_OBSERVATION_SYMBOLS)) for row in rows)
 
 
+@lru_cache(maxsize=4096)
 def board_id(level: Level) -> str:
     """XSB on one line, with `|` between rows and `-` for floor."""
     return "|".join(xsb_rows(level)).replace(" ", "-")

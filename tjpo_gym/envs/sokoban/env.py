@@ -30,6 +30,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
         max_steps: By default 3 x (longest side - 1) x boxes, which is 15 on the default board.
         min_solution_length, max_solution_length: Limits on the moves in a level's shortest solution.
         min_solutions, max_solutions: Limits on the number of its shortest solutions.
+        outer_wall: Whether the observation shows the wall around the board: 20 of the default board's 36 cells.
         render_mode: "ansi" for XSB characters, or "rgb_array".
     """
 
@@ -51,6 +52,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
         max_solution_length: int | None = None,
         min_solutions: int = 1,
         max_solutions: int | None = None,
+        outer_wall: bool = True,
         render_mode: str | None = None,
     ) -> None:
         sides: Any = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
@@ -67,8 +69,10 @@ class SokobanEnv(gymnasium.Env[str, str]):
         for name, value in (("num_levels", num_levels), ("max_steps", max_steps)):
             if value is not None:
                 require_integer(name, value, 1)
+        require_choice("outer_wall", outer_wall, (True, False))
         require_choice("render_mode", render_mode, (None, *self.metadata["render_modes"]))
         self._num_levels = num_levels or (_TEST_LEVELS if split == "test" else None)
+        self._outer_wall = outer_wall
         self.split = split
         self.max_steps = max_steps or 3 * (max(sides) - 1) * boxes
         self.render_mode = render_mode
@@ -137,7 +141,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
 
     def _observe(self, *, action_valid: bool) -> tuple[str, Info]:
         room, position = self._level
-        return drawing.observation_text(self._level), {
+        return drawing.observation_text(self._level, self._outer_wall), {
             "task": "Push every box onto a target.",
             "task_id": self._task_id,
             "is_success": room.is_solved(position),

@@ -46,6 +46,8 @@ def build_tiny(
         # The defaults suit widths and prompts in the thousands.
         initializer_range=width**-0.5,
         rope_parameters={"rope_type": "default", "rope_theta": 100.0},
+        # A command's words are mostly copied from the prompt, which is learned sooner with one embedding for both.
+        tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=tokenizer.convert_tokens_to_ids(ACTION_END),
     )

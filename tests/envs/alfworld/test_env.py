@@ -120,7 +120,7 @@ def test_the_notes_hold_what_the_player_has_been_shown(homes):
         "Seen apple 2 at cabinet 2",
         "Here unsearched countertop 1 unsearched closed drawer 1",
     ]
-    assert notes[3].splitlines()[1] == "Seen apple 2 at cabinet 2 apple 1 at countertop 1"
+    assert notes[3].splitlines()[1] == "Seen apple 2 at cabinet 2 apple 1 here at countertop 1"
     assert notes[5].splitlines()[2] == "Here unsearched closed * fridge 1"
     assert notes[-1] == (
         "Unsearched cabinet 1 desk 1 drawer 1 fridge 1 sinkbasin 1\nSeen apple 2 at cabinet 2\n"

@@ -138,7 +138,8 @@ class Expert:
         return [place for place in self._notes.places if kind_of(place) == kind] or self._notes.places
 
     def _nearest(self, places: list[str]) -> str:
-        return self._any([place for place in places if place in self._notes.here] or places)
+        """One within reach, or else the last. A random one would be no other strategy, only harder to imitate."""
+        return ([place for place in places if place in self._notes.here] or places)[-1]
 
     def _any(self, options: Sequence[str]) -> str:
         return options[int(self._rng.integers(len(options)))]

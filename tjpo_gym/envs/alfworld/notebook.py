@@ -58,7 +58,11 @@ class Notebook:
 
     def __str__(self) -> str:
         """A few dozen words. Of all the things that were seen, they keep those that the task names."""
-        seen = [f"{thing} at {self._starred(place)}" for thing, place in self.seen.items() if self._in_task(thing)]
+        seen = [
+            f"{thing} {'here ' * (place in self.here)}at {self._starred(place)}"
+            for thing, place in self.seen.items()
+            if self._in_task(thing)
+        ]
         here = [
             f"{'unsearched ' * (place in self.unsearched)}{'closed ' * (place in self.closed)}{self._starred(place)}"
             for place in self.here

@@ -90,7 +90,7 @@ class TrainConfig:
     eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment that the evaluation adds or changes."""
     eval_tasks: int = 512
-    """The most tasks that the evaluation plays."""
+    """The most tasks that the evaluation plays, evenly spaced over the environment's list."""
     eval_rollouts: int = 8
     """Episodes of each of those tasks."""
     eval_temperature: float = 1.0

@@ -1,6 +1,7 @@
 """Builds the environments of a run, with their wrappers."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from gymnasium.wrappers import TimeLimit
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.conventions import optional_attribute, state_of
 from tjpo_gym.descriptors import Descriptor
-from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.errors import InputError, require_choice, require_integer
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.hosts import EnvFactory
 from tjpo_gym.players import ExpertAdvice
@@ -32,14 +33,17 @@ class Environments:
         self._make_bare = make_env or partial(_make, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(_make, config.env, eval_kwargs)
 
-        with self._make_bare() as env, self._make_bare_eval() as eval_env:
+        with self._make_bare() as env, _for_evaluation(self._make_bare_eval) as eval_env:
             self.descriptors: Mapping[str, Descriptor] = optional_attribute(env, "descriptors", {})
             self.descriptor = _choose_descriptor(config, self.descriptors)
             self.eval_split = optional_attribute(eval_env, "split")
             self.held_out = make_eval_env is not None or self.eval_split != optional_attribute(env, "split")
             self._wrap(env).reset(seed=0)
             seeds = [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
-            self.eval_tasks: list[Task] = list(optional_attribute(eval_env, "task_ids", seeds)[: config.eval_tasks])
+            tasks = optional_attribute(eval_env, "task_ids", seeds)
+            count = min(config.eval_tasks, len(tasks))
+            # Evenly spaced, since a list may be sorted by the kind of task.
+            self.eval_tasks: list[Task] = [tasks[index * len(tasks) // count] for index in range(count)]
 
     def for_training(self) -> gymnasium.Env:
         return self._wrap(self._make_bare())
@@ -61,7 +65,17 @@ class Environments:
         return HistoryPrompt(env, history=config.history, template=config.prompt)
 
 
+def _for_evaluation(make_env: EnvFactory) -> gymnasium.Env:
+    try:
+        return make_env()
+    except InputError as error:
+        raise InputError(f"for the evaluation (see eval_split and eval_env_kwargs): {error}") from error
+
+
 def _make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    if not re.fullmatch(r"(\w[\w.]*:)?[^:]+", env_id):
+        raise InputError(f"env must be a Gymnasium id, such as Name-v0 or module:Name-v0; got {env_id!r}.")
+    require_integer("max_episode_steps", kwargs.get("max_episode_steps", 1), 1)
     try:
         return gymnasium.make(env_id, disable_env_checker=True, **kwargs)
     except (gymnasium.error.Error, ModuleNotFoundError) as error:

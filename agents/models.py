@@ -1,6 +1,7 @@
 """Where the model comes from: a Hugging Face name or folder, or a config and the environment's own text."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers, trainers
@@ -30,7 +31,8 @@ def load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase
         return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}") from error
+        hint = f" The model of a run is in {Path(name, 'model')}." if Path(name, "model").is_dir() else ""
+        raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
 
 
 def build_tiny(

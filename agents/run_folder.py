@@ -36,6 +36,10 @@ def check_available(config: TrainConfig) -> None:
         raise InputError(f"{folder} is not empty and holds no run; give --out a new or empty folder.")
     if not config.overwrite:
         raise InputError(f"{folder} already holds a run; give --out another folder, or pass --overwrite to replace it.")
+    if config.model and Path(config.model).resolve().is_relative_to((folder / MODEL).resolve()):
+        raise InputError(
+            f"replacing {folder} would delete the model that this run starts from; give --out another folder."
+        )
 
 
 def create(config: TrainConfig, method: str) -> Path:

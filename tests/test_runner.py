@@ -170,3 +170,13 @@ def test_a_dead_worker_is_an_error_and_leaves_no_process():
     with pytest.raises(RuntimeError, match="died with exit code 3"):
         collect(Fragile, always("die"), range(4), workers=2)
     assert not multiprocessing.active_children()
+
+
+def test_a_shared_environment_and_bare_strings_are_refused():
+    shared = TimeLimit(Walk(), 3)
+    with pytest.raises(ValueError, match="must be a function"):
+        GroupRunner(shared)
+    with pytest.raises(ValueError, match="same environment twice"):
+        GroupRunner(lambda: shared).collect(lambda turns: [Reply("forward")] * len(turns), [0])
+    with pytest.raises(ValueError, match=r"as a Reply\(text\); got 'forward'"):
+        GroupRunner(Walk).collect(lambda turns: ["forward"] * len(turns), [0])

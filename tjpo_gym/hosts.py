@@ -12,6 +12,8 @@ from typing import Any, Literal
 import gymnasium
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from tjpo_gym.errors import InputError
+
 EnvFactory = Callable[[], gymnasium.Env]
 Method = Literal["reset", "step"]
 Calls = dict[int, Any]  # By member: the keyword arguments of a reset, or an action.
@@ -35,12 +37,18 @@ class LocalHost:
             return {member: self._envs[member].step(action) for member, action in calls.items()}
         for member in calls:
             if member not in self._envs:
-                self._envs[member] = self._make_env()
+                self._envs[member] = self._make_new()
         return {member: self._envs[member].reset(**kwargs) for member, kwargs in calls.items()}
 
     def close(self) -> None:
         while self._envs:
             self._envs.popitem()[1].close()
+
+    def _make_new(self) -> gymnasium.Env:
+        env = self._make_env()
+        if self._envs and env.unwrapped is next(iter(self._envs.values())).unwrapped:
+            raise InputError("make_env gave the same environment twice; it must make a new one at each call.")
+        return env
 
 
 class WorkerHost:

@@ -10,7 +10,7 @@ from tjpo_gym.conventions import is_success, state_of, task_of
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.hosts import EnvFactory
-from tjpo_gym.records import Episode, Group, Info, Policy, Step, Turn
+from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
 from tjpo_gym.vector import LockstepVectorEnv
 
 Task = int | str  # A seed for `reset`, or a task id.
@@ -27,6 +27,8 @@ class GroupRunner:
     """
 
     def __init__(self, make_env: EnvFactory, *, group_size: int = 8, workers: int = 0, max_groups: int = 64) -> None:
+        if not callable(make_env):
+            raise InputError(f"make_env must be a function that makes a new environment; got {make_env!r}.")
         require_integer("group_size", group_size, 1)
         require_integer("workers", workers, 0)
         require_integer("max_groups", max_groups, 1)
@@ -87,10 +89,7 @@ class GroupRunner:
         playing = list(range(len(resets)))
         while playing:
             replies = policy([Turn(observations[m], infos["member"][m], rngs[m]) for m in playing])
-            if len(replies) != len(playing):
-                raise InputError(
-                    f"the policy must give one reply for each of {len(playing)} turns; got {len(replies)}."
-                )
+            _check_replies(replies, len(playing))
             actions: list[str | None] = [None] * self._envs.num_envs
             for member, reply in zip(playing, replies, strict=True):
                 actions[member] = reply.text
@@ -111,6 +110,13 @@ def _checked(task: object) -> Task:
     if isinstance(task, Integral) and int(task) >= 0:
         return int(task)
     raise InputError(f"a task must be a seed (a whole number of at least 0) or a task id (a string); got {task!r}.")
+
+
+def _check_replies(replies: Sequence[Reply], turns: int) -> None:
+    if len(replies) != turns:
+        raise InputError(f"the policy must give one reply for each of {turns} turns; got {len(replies)}.")
+    if not isinstance(replies[0], Reply):
+        raise InputError(f"the policy must give each action as a Reply(text); got {replies[0]!r}.")
 
 
 def _reset_arguments(task: Task, seed: int) -> dict[str, Any]:

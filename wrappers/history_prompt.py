@@ -81,3 +81,5 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
             return self._template.format(**fields, info=info)
         except KeyError as error:
             raise InputError(f"the prompt template uses info[{error}]; the environment gives {list(info)}.") from None
+        except (IndexError, ValueError, AttributeError, TypeError) as error:
+            raise InputError(f"the prompt template {self._template!r} does not fit info: {error}.") from None

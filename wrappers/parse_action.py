@@ -59,6 +59,8 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
 def _command_in(reply: str) -> str:
     # Plain splitting takes linear time on any reply, which a lazy regular expression does not.
     *with_thoughts, rest = reply.split("</think>")
-    spoken = "".join(part.partition("<think>")[0] for part in with_thoughts) + rest
+    if with_thoughts and "<think>" not in with_thoughts[0]:  # A chat template may open the thought for the model.
+        del with_thoughts[0]
+    spoken = "".join(part.partition("<think>")[0] for part in [*with_thoughts, rest])
     _, opened, command = spoken.rpartition(ACTION_END)[0].rpartition(ACTION_START)
     return command.partition(ACTION_END)[0].strip() if opened else ""

@@ -42,9 +42,13 @@ def test_the_installed_command_trains_and_shows_solutions():
 
 def test_alfworld_trains_on_one_split_and_is_evaluated_on_another(homes):
     small = "--warm-start-steps 150 --warm-start-tasks 100 --tiny-layers 2 --tiny-width 32 --iterations 1 --groups 2"
-    assert tjpo(f"train alfworld-tiny {small} --env-kwargs data_dir={homes} max_steps=25 --out run") == 0
+    assert tjpo(f"train alfworld-tiny {small} --env-kwargs data_dir={homes} max_steps=25 --eval-tasks 3 --out run") == 0
     evaluation = json.loads(Path("run/eval.json").read_text())
-    assert (evaluation["split"], evaluation["held_out"], evaluation["tasks"]) == ("valid_unseen", True, 6)
+    assert (evaluation["split"], evaluation["held_out"], evaluation["tasks"]) == ("valid_unseen", True, 3)
+    types = {
+        json.loads(line)["initial_info"]["task_type"] for line in Path("run/episodes.jsonl").read_text().splitlines()
+    }
+    assert types == {"look_at_obj_in_light", "pick_clean_then_place_in_recep", "pick_heat_then_place_in_recep"}
     assert json.loads(Path("run/metrics.jsonl").read_text())["success"] > 0.3
     assert set(evaluation["diversity"]) == {"action", "location"}
 
@@ -68,6 +72,12 @@ def test_flags_override_the_preset():
     ("flags", "for_both", "for_evaluation"),
     [
         ("--env Other-v0", {}, {}),
+        ("--env Other-v0 --env-kwargs kinds=[a,b] sides=[1,2]", {"kinds": ["a", "b"], "sides": [1, 2]}, {}),
+        (
+            "--env-kwargs min_solution_length=5 --eval-env-kwargs min_solution_length=1",
+            {"outer_wall": False, "min_solution_length": 5},
+            {"min_solution_length": 1},
+        ),
         ("--env-kwargs min_solution_length=5", {"outer_wall": False, "min_solution_length": 5}, {}),
         (
             "--eval-env-kwargs size=7",
@@ -99,7 +109,11 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --env-kwargs size=six", "got 'six'"),
         ("train sokoban-tiny --env-kwargs size", "NAME=VALUE"),
         ("train sokoban-tiny --env-kwargs side=7", "must be one of 'size', 'boxes'"),
-        ("train sokoban-tiny --eval-split dev", "split must be one of"),
+        ("train sokoban-tiny --eval-split dev", "eval_split and eval_env_kwargs): split must be one of"),
+        ("train sokoban-tiny --env-kwargs size=7 --env-kwargs boxes=2", "--env-kwargs is given twice"),
+        ("train sokoban-tiny --env-kwargs max_episode_steps=0", "max_episode_steps must be"),
+        ("train sokoban-tiny --env a:b:c", "env must be a Gymnasium id"),
+        ("train sokoban-tiny --prompt {info[task]:d}", "does not fit info"),
         ("train sokoban-tiny --env Nothing-v0", "'Nothing-v0' cannot be made"),
         ("train sokoban-tiny --prompt {board}", "may use the fields"),
         ("train sokoban-tiny --prompt {info[notes]}", "uses info['notes']; the environment gives"),
@@ -120,6 +134,10 @@ def test_a_run_is_replaced_only_on_request_and_only_by_valid_settings(capsys):
     assert tjpo(f"{QUICK} --out run --seed 1") == 2
     assert "already holds a run" in capsys.readouterr().err
     assert tjpo(f"{QUICK} --out run --overwrite --descriptor colour") == 2
+    assert tjpo(f"{QUICK} --out run --overwrite --model run/model") == 2
+    assert "would delete the model" in capsys.readouterr().err
+    assert tjpo(f"{QUICK} --model run") == 2
+    assert "The model of a run is in run/model" in capsys.readouterr().err
     assert files_in("run") == before
 
     assert tjpo(f"{QUICK} --out run --overwrite --seed 1") == 0

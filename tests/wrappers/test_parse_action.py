@@ -24,6 +24,9 @@ def executed(reply):
         ("<action>back</action><think>or <action>forward</action></think>", "back"),
         ("<action>back</action></action>", "back"),
         ("<think><action>forward</action></think>", ""),
+        ("<think>cut off after <action>forward</action>", ""),
+        ("<action>back</action><think>or <action>forward</action>", "back"),
+        ("opened by the template <action>forward</action></think> no idea", ""),
         ("forward", ""),
         ("<action>forward", ""),
         ("forward</action>", ""),
@@ -36,8 +39,8 @@ def test_which_command_a_reply_gives(reply, command):
 
 
 @given(st.lists(st.sampled_from(["<action>", "</action>", "<think>", "</think>", "go", " "])).map("".join))
-def test_a_final_action_wins_whatever_came_before(babble):
-    assert executed(babble + "<action>back</action>") == "back"
+def test_an_action_after_the_thought_wins_whatever_came_before(babble):
+    assert executed(babble + "</think><action>back</action>") == "back"
 
 
 def test_unparsed_text_repeats_the_state_with_zero_features():

@@ -46,7 +46,9 @@ def test_the_folder_is_the_argument_then_the_variable_then_alfworlds_default(tmp
 
 def test_an_empty_split_says_what_was_skipped(tmp_path):
     write(tmp_path, game() | {"solvable": False})
-    with pytest.raises(InputError, match=r"train holds no playable game, skipped 1 \(1 not marked.*alfworld-download"):
+    with pytest.raises(
+        InputError, match=r"train holds no playable game, skipped 1 \(1 not_solvable.*alfworld-download"
+    ):
         gymnasium.make(ALFWORLD, data_dir=tmp_path)
 
 
@@ -63,8 +65,8 @@ def test_skipped_games_are_counted_and_reported(tmp_path, caplog):
     (data_dir / "json_2.1.1" / "train" / "a" / "notes.txt").touch()
     env = gymnasium.make(ALFWORLD, data_dir=data_dir).unwrapped
     assert env.task_ids == ("a/good", "b/good")
-    assert env.skipped == {"not marked solvable": 2, "without a game file": 1, "with movable receptacles or slicing": 2}
-    assert "2 playable games, skipped 5 (2 not marked solvable" in caplog.text
+    assert env.skipped == {"not_solvable": 2, "no_game_file": 1, "movable_or_sliced": 2}
+    assert "2 playable games, skipped 5 (2 not_solvable" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -125,6 +127,24 @@ def test_the_stock_engine_plays_a_game_that_the_fast_one_refuses(tmp_path):
     assert start(tmp_path, engine="textworld")[0].startswith("-= Greetings from TextWorld")
     with pytest.raises(InputError, match="its grammar is not"):
         start(tmp_path)
+
+
+@needs_stock_engine
+def test_a_game_that_the_stock_engine_cannot_start_is_named(tmp_path):
+    path = write(tmp_path, edited("grammar", '"intro"', '"outro"'))
+    with pytest.raises(InputError, match=f"{re.escape(str(path))} is damaged: TextWorld cannot start it"):
+        start(tmp_path, engine="textworld")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_planners_metric_changes_nothing(tmp_path, engine):
+    content = edited("pddl_problem", "(:init", "(:init (= (total-cost) 0)")
+    write(
+        tmp_path / "metric",
+        content | {"pddl_problem": content["pddl_problem"][:-1] + "(:metric minimize (total-cost)))"},
+    )
+    write(tmp_path / "plain", game())
+    assert start(tmp_path / "metric", engine=engine) == start(tmp_path / "plain")
 
 
 def test_a_goal_with_too_many_ways_is_refused(tmp_path):

@@ -31,8 +31,10 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         engine: "fast", or "textworld" for the stock one. They play alike.
         task_types: Play only games of this type or these types, named as their folders begin.
         max_steps: The commands after which an episode is truncated.
+        render_mode: "ansi" for the last observation.
     """
 
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
     rules = "You are doing a task in a household, by text commands. You can carry one thing at a time."
 
     def __init__(
@@ -43,15 +45,18 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         engine: str = "fast",
         task_types: str | Sequence[str] | None = None,
         max_steps: int = 50,
+        render_mode: str | None = None,
     ) -> None:
         require_choice("split", split, games.SPLITS)
         require_choice("engine", engine, _ENGINES)
         require_integer("max_steps", max_steps, 1)
+        require_choice("render_mode", render_mode, (None, *self.metadata["render_modes"]))
         self._engine = _ENGINES[engine]()
         self._folder = games.split_folder(data_dir, split)
         self.task_ids, self.skipped = games.list_games(self._folder, _checked_types(task_types))
         self.split = split
         self.max_steps = max_steps
+        self.render_mode = render_mode
         self.observation_space = String()
         self.action_space = String(examples=("look", "inventory"))
         self.descriptors = {"action": ActionTypes(), "location": Locations()}
@@ -88,6 +93,9 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
     def expert_action(self) -> str:
         """The next command of a player who searches the likely places in a random order."""
         return Expert(read_errand(self._file), self._notes, self._view.commands, self.np_random).command()
+
+    def render(self) -> Any:
+        return self._view.observation if self.render_mode else None
 
     def close(self) -> None:
         self._engine.close()

@@ -24,7 +24,10 @@ MAX_FILE_BYTES = 10_000_000  # Real games have up to 0.2 MB.
 
 _RELEASE = "json_2.1.1"
 _PARTS = ("pddl_domain", "grammar", "pddl_problem")
-_GET_THE_DATA = "get them with `pip install alfworld && alfworld-download`, or set ALFWORLD_DATA to their folder."
+_GET_THE_DATA = (
+    "get the games with `pip install alfworld && alfworld-download`, or give the folder that holds "
+    f"{_RELEASE} as data_dir or, without that, as ALFWORLD_DATA."
+)
 
 
 class Listing(NamedTuple):
@@ -100,14 +103,14 @@ def read_game(path: Path) -> dict[str, Any]:
 
 
 def damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged: {cause}; delete it, or restore it with `alfworld-download --force`.")
+    return InputError(f"{path} is damaged: {cause}; restore it with `alfworld-download --force`, or remove it.")
 
 
 def _reason_to_skip(folder: Path, task_id: str) -> str | None:
     path = folder / task_id / GAME_FILE
     # alfworld looks at the whole path, and so finds no games under a folder such as /mnt/removable.
     if "movable" in task_id or "Sliced" in task_id:
-        return "with movable receptacles or slicing"
+        return "movable_or_sliced"
     if not os.path.lexists(path):
-        return "without a game file"
-    return None if read_game(path).get("solvable") else "not marked solvable"
+        return "no_game_file"
+    return None if read_game(path).get("solvable") else "not_solvable"

@@ -49,7 +49,8 @@ def parse(text: str) -> Expression:
 
 
 def parse_problem(text: str) -> Problem:
-    match parse(text):
+    # What a planner should minimise makes no difference to a player.
+    match [section for section in parse(text) if section[:1] != [":metric"]]:
         case ["define", ["problem", _], [":domain", "alfred"], [":objects", *names], [":init", *init], [":goal", goal]]:
             return Problem(typed_names(names), init, goal)
     raise UnknownError(

@@ -31,9 +31,7 @@ class TextWorldEngine:
             if self._stock is None:
                 self._stock = _IDLE.pop() if _IDLE else _new_stock_engine()
                 self._give_back = weakref.finalize(self, _IDLE.append, self._stock)
-            if file != self._loaded:
-                self._load(file)
-            state = self._stock.reset()
+            state = self._reset(file)
         self._start = _changing_facts(state)
         return self._view(state)
 
@@ -47,13 +45,17 @@ class TextWorldEngine:
             self._give_back()
         self._stock = self._loaded = None
 
-    def _load(self, file: GameFile) -> None:
-        game, self._loaded = read_game(file.path), None
+    def _reset(self, file: GameFile) -> Any:
+        game = None if file == self._loaded else read_game(file.path)
+        self._loaded = None
         try:
-            self._stock.load(game)
+            if game:
+                self._stock.load(game)
+            state = self._stock.reset()
         except (Exception, SystemExit) as error:  # The planner exits on some faults.
-            raise damaged(file.path, f"TextWorld cannot load it ({type(error).__name__}: {error})") from error
+            raise damaged(file.path, f"TextWorld cannot start it ({type(error).__name__}: {error})") from error
         self._loaded = file
+        return state
 
     def _view(self, state: Any) -> View:
         changes = _changing_facts(state) ^ self._start

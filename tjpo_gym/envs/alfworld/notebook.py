@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 _NAME = re.compile(r"\w+ \d+")
 _CONTENTS = re.compile(r"(?:On the (\w+ \d+),|The (\w+ \d+) is open\. In it,) you see (.*)")
+# For each verb: what the thing becomes, and what it stops being.
+_QUALITIES = {"clean": ("clean", ""), "heat": ("hot", "cool"), "cool": ("cool", "hot")}
 
 
 def kind_of(name: str) -> str:
@@ -34,12 +36,11 @@ class Notebook:
                 self.seen.pop(thing, None)
             case "put" | "move", [thing, place]:
                 self.held, self.seen[thing] = None, place
-            case "clean", [thing, _]:
-                self.qualities.setdefault(thing, set()).add("clean")
-            case "heat" | "cool" as verb, [thing, _]:
-                self.qualities[thing] = self.qualities.get(thing, set()) & {"clean"} | {
-                    "hot" if verb == "heat" else verb
-                }
+            case verb, [thing, _] if verb in _QUALITIES:
+                gained, lost = _QUALITIES[verb]
+                qualities = self.qualities.setdefault(thing, set())
+                qualities.add(gained)
+                qualities.discard(lost)
         self.closed = _operands(commands, "open ")
         if contents := _CONTENTS.search(observation):
             place = contents[1] or contents[2]

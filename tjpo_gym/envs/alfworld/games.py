@@ -20,7 +20,7 @@ TASK_TYPES = (
     "pick_two_obj_and_place",
 )
 GAME_FILE = "game.tw-pddl"
-MAX_FILE_BYTES = 10_000_000  # Real games have up to 0.2 MB.
+MAX_FILE_BYTES = 10_000_000  # Real games have up to 0.14 MB.
 
 _RELEASE = "json_2.1.1"
 _PARTS = ("pddl_domain", "grammar", "pddl_problem")

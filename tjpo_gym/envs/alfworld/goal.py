@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tjpo_gym.envs.alfworld.household import CHANGING, FIXED, SIGNATURES, Household
 from tjpo_gym.envs.alfworld.pddl import Expression, Fact, Problem, UnknownError, show, typed_names
 
-MAX_WAYS = 100_000  # Real goals can be met in up to a thousand ways.
+MAX_WAYS = 100_000  # Real goals can be met in up to 152 ways.
 
 Binding = dict[str, str]
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-MAX_DEPTH = 64  # Real games nest 9 deep.
+MAX_DEPTH = 64  # Real problems nest 10 deep.
 
 Expression = list[Any]  # Of words and expressions.
 Fact = tuple[str, ...]  # A predicate and its arguments.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from tjpo_gym.errors import InputError, require_choice, require_integer, require_number, require_positive
@@ -19,6 +20,8 @@ class TrainConfig:
     """Replace the run that is already in that folder."""
     seed: int = 0
     """Decides the initial weights, the training tasks and every sample."""
+    device: str = "auto"
+    """Such as cpu, cuda or cuda:1. By default, the best one present."""
 
     env: str
     """A Gymnasium id."""
@@ -28,6 +31,12 @@ class TrainConfig:
     """A template with any of {rules}, {task}, {history}, {observation}, {actions} and {info[KEY]}."""
     history: int = 2
     """Past steps in the prompt."""
+    max_prompt_tokens: int | None = None
+    """The oldest history is left out of a longer prompt. By default, what the model's context leaves."""
+    replies: Literal["constrained", "free"] = "constrained"
+    """Whether the model chooses among the admissible actions, or writes a thought and an action as free text."""
+    max_reply_tokens: int = 512
+    """A free-text reply is cut off here."""
     invalid_penalty: float = 0.1
     """Taken off the reward of a step whose command is rejected."""
     workers: int = 0
@@ -41,6 +50,8 @@ class TrainConfig:
     """The discount of GiGPO's step returns."""
     step_weight: float = 1.0
     """The weight of GiGPO's step term."""
+    anchor: Literal["state", "observation"] = "state"
+    """What makes steps comparable in that term: the true state where the environment tells it, or the observation."""
     diversity_weight: float = 0.5
     """The weight of TJPO's diversity credit. 0 leaves the base advantage as it is."""
     descriptor: str | None = None
@@ -54,6 +65,12 @@ class TrainConfig:
     """Layers of the tiny model."""
     tiny_width: int = 64
     """Width of the tiny model, a multiple of 16."""
+    lora_rank: int = 0
+    """Above 0, only a LoRA adapter of this rank is trained, on every linear layer."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the arithmetic. The weights that are trained stay in fp32."""
+    gradient_checkpointing: bool = False
+    """Saves memory by computing each layer again in the backward pass."""
 
     warm_start_steps: int = 0
     """Updates that imitate the environment's expert before RL."""
@@ -74,16 +91,26 @@ class TrainConfig:
     """The sampling temperature in training."""
     learning_rate: float = 3e-4
     """The peak learning rate of RL."""
+    schedule: Literal["linear", "constant"] = "linear"
+    """Whether that rate rises for 5% of the run and then falls to 0, or stays as it is."""
     updates: int = 1
     """Mini-batches into which each iteration's steps are cut, with one update for each."""
+    minibatch_size: int | None = None
+    """The most steps in a mini-batch. There are as many more updates as that takes."""
     clip: float = 0.2
     """How far PPO lets a token's probability ratio move from 1."""
+    dual_clip: float | None = None
+    """The most that a ratio counts for where the advantage is negative."""
+    kl_weight: float = 0.0
+    """The weight of the penalty on the KL divergence from the model with which RL starts."""
     entropy_weight: float = 0.0
     """The weight of the entropy bonus."""
     max_grad_norm: float = 1.0
     """Longer gradients are scaled down to this."""
     token_budget: int = 4096
     """Tokens in one forward pass. It bounds memory and changes results only by rounding."""
+    decode_batch_size: int = 64
+    """Free-text replies that are written at once. It too bounds memory, and changes results only by rounding."""
 
     eval_split: str | None = None
     """The environment's split for the evaluation. By default, the one that is trained on."""
@@ -95,9 +122,22 @@ class TrainConfig:
     """Episodes of each of those tasks."""
     eval_temperature: float = 1.0
     """The sampling temperature in the evaluation."""
+    eval_presence_penalty: float = 0.0
+    """In the evaluation, taken off the logit of a token that the reply already has."""
+    eval_repetition_penalty: float = 1.0
+    """In the evaluation, divides the positive logit of a token that prompt or reply has, or multiplies a negative."""
+    eval_every: int = 0
+    """Also evaluate after every so many iterations. 0 evaluates only before and after RL."""
+
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where the metrics go, besides metrics.jsonl."""
+    transcript_every: int = 10
+    """Add two episodes to transcripts.txt every so many iterations. 0 adds none."""
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(TrainConfig).items():
+            if get_origin(hint) is UnionType and getattr(self, name) is not None:
+                hint = get_args(hint)[0]
             if get_origin(hint) is Literal:
                 require_choice(name, getattr(self, name), get_args(hint))
             elif hint is int:
@@ -107,6 +147,13 @@ class TrainConfig:
             elif hint is float:
                 require_positive(name, getattr(self, name))
         require_number("gamma", self.gamma, 0, 1)
+        object.__setattr__(self, "trackers", tuple(self.trackers))  # config.json gives a list.
+        for tracker in self.trackers:
+            require_choice("each of trackers", tracker, ("tensorboard", "wandb"))
+        if self.dual_clip is not None and self.dual_clip <= 1:
+            raise InputError(f"dual_clip must be above 1, or None; got {self.dual_clip}.")
+        if self.lora_rank and not self.model:
+            raise InputError("lora_rank needs a pretrained model to adapt; give one as model, or set lora_rank to 0.")
         if self.tiny_width % HEAD_WIDTH:
             raise InputError(f"tiny_width must be a multiple of {HEAD_WIDTH}; got {self.tiny_width}.")
         if self.diversity_weight and self.group_size < 3:
@@ -134,4 +181,9 @@ _LOWEST = {
     "iterations": 0,
     "group_size": 2,
     "entropy_weight": 0,
+    "lora_rank": 0,
+    "kl_weight": 0,
+    "eval_presence_penalty": 0,
+    "eval_every": 0,
+    "transcript_every": 0,
 }

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ class Environments:
         eval_split = {} if config.eval_split is None else {"split": config.eval_split}
         eval_kwargs = config.env_kwargs | eval_split | config.eval_env_kwargs
         self._config = config
+        self.fits: Callable[[str], bool] | None = None  # Whether a prompt is short enough, once there is a tokenizer.
         self._make_bare = make_env or partial(_make, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(_make, config.env, eval_kwargs)
 
@@ -59,10 +60,12 @@ class Environments:
         env: gymnasium.Env = DescriptorFeatures(
             bare, {self.descriptor: self.descriptors[self.descriptor]} if self.descriptor else {}
         )
-        env = AnchorState(env, key=state_of)
+        env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
         env = ParseAction(env, penalty=config.invalid_penalty)
         env = TimeLimit(env, _max_steps(bare))
-        return HistoryPrompt(env, history=config.history, template=config.prompt)
+        return HistoryPrompt(
+            env, history=config.history, template=config.prompt, think=config.replies == "free", fits=self.fits
+        )
 
 
 def _for_evaluation(make_env: EnvFactory) -> gymnasium.Env:

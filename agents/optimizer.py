@@ -6,22 +6,26 @@ _RAMP_SHARE = 0.05
 
 
 class Optimizer:
-    """Adam, whose learning rate rises over the first 5% of the updates and then falls in a straight line to 0."""
+    """Adam. Given the number of `updates`, its rate rises over the first 5% and then falls in a straight line to 0."""
 
-    def __init__(self, model: torch.nn.Module, *, learning_rate: float, updates: int, max_grad_norm: float) -> None:
+    def __init__(
+        self, model: torch.nn.Module, *, learning_rate: float, updates: int | None, max_grad_norm: float
+    ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._adam = torch.optim.Adam(self._parameters, lr=learning_rate, betas=(0.9, 0.99), fused=True)
         self._peak_rate, self._updates, self._max_grad_norm = learning_rate, updates, max_grad_norm
-        self._done = 0
+        self._done = 0.0
 
-    def step(self) -> dict[str, float]:
-        """Apply the gradient that has been accumulated, and clear it."""
+    def step(self, share: float = 1.0) -> dict[str, float]:
+        """Apply the gradient that has been accumulated, and clear it. It counts as `share` of a scheduled update."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
         if not norm.isfinite():
             raise FloatingPointError("the gradient is not finite, so it was not applied; lower the learning rate.")
-        rising, falling = (self._done + 1) / (_RAMP_SHARE * self._updates), 1 - self._done / self._updates
-        rate = self._adam.param_groups[0]["lr"] = self._peak_rate * min(rising, falling)
+        rate = self._peak_rate
+        if self._updates:
+            rate *= min((self._done + share) / (_RAMP_SHARE * self._updates), 1 - self._done / self._updates)
+        self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
         self._adam.zero_grad()
-        self._done += 1
+        self._done += share
         return {"grad_norm": norm.item(), "learning_rate": rate}

@@ -1,108 +1,129 @@
-"""Runs a prompt once for all of its continuations."""
+"""Lays sequences out as trees of tokens, so that what they have in common is computed once."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from transformers import PreTrainedModel
 
 from tjpo_gym.agents.trie import Tokens
-from tjpo_gym.errors import InputError
 
-# Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
-_PACKING_MODELS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-_PACKING_ATTENTION = ("eager", "sdpa")
+_OPEN = 2**31
 
 
 class Query(NamedTuple):
-    """Asks for the logits of the token after `prompt + prefix`, for each of the distinct `prefixes`."""
+    """A prompt and distinct continuations of it, which must be computed in the same pass."""
 
     prompt: Tokens
-    prefixes: Sequence[Tokens]
+    branches: Sequence[Tokens]
 
 
 class Row:
-    """One sequence of a batch: a prompt, followed by the tree of some of its continuations."""
+    """One sequence of a batch: a tree of tokens, in depth-first order.
 
-    def __init__(self, prompt: Tokens, prefixes: Sequence[Tokens]) -> None:
-        self.prompt, self.prefixes = prompt, prefixes
-        nodes = sorted({prefix[:length] for prefix in prefixes for length in range(1, len(prefix) + 1)})
-        self.tokens = prompt + tuple(node[-1] for node in nodes)
-        self.column = {node: len(prompt) - 1 + index for index, node in enumerate([(), *nodes])}
-        self.branches = len(nodes) > max(map(len, prefixes))
+    The token in column `c` is seen by the columns from `c` up to `ends[c]`, which are its descendants.
+    `paths[prompt, branch]` lists the columns that spell `prompt + branch`.
+    """
+
+    def __init__(self, queries: Iterable[Query] = ()) -> None:
+        self.queries: list[Query] = []
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.ends: list[int] = []
+        self.paths: dict[tuple[Tokens, Tokens], list[int]] = {}
+        self._last: Tokens = ()
+        self._path: list[int] = []
+        for query in queries:
+            self.add(query)
+
+    @property
+    def is_chain(self) -> bool:
+        return len(self._path) == len(self.tokens)
+
+    def add(self, query: Query) -> int:
+        """Returns how many of the query's tokens the row already held."""
+        held: list[int] = []
+        for branch in sorted(query.branches):
+            sequence, width = query.prompt + branch, len(self.tokens)
+            shared = common_length(self._last, sequence, len(query.prompt) if held else 0)
+            for column in self._path[shared:]:
+                self.ends[column] = width
+            self.tokens += sequence[shared:]
+            self.positions += range(shared, len(sequence))
+            self.ends += [_OPEN] * (len(sequence) - shared)
+            self._last, self._path = sequence, [*self._path[:shared], *range(width, len(self.tokens))]
+            self.paths[query.prompt, branch] = self._path
+            held.append(shared)
+        self.queries.append(query)
+        return held[0]
 
 
-def passes(model: PreTrainedModel, queries: Sequence[Query], token_budget: int) -> Iterator[list[Row]]:
-    """The rows of each forward pass: of like length, within the budget, and with no query split between passes."""
-    config = model.config
-    longest = max((len(prompt) + len(prefix) for prompt, prefixes in queries for prefix in prefixes), default=0)
-    if longest > (getattr(config, "max_position_embeddings", None) or longest):
-        raise InputError(
-            f"a prompt and its reply take {longest} tokens and the model holds {config.max_position_embeddings}; "
-            "lower history or use a shorter prompt."
-        )
-    can_pack = (
-        config.model_type in _PACKING_MODELS
-        and config._attn_implementation in _PACKING_ATTENTION
-        # Our mask would override the window, for every row of a pass.
-        and longest <= (getattr(config, "sliding_window", None) or longest)
-    )
-    layouts = [[Row(*query)] if can_pack else _row_for_each_branch(query) for query in queries]
-    batch: list[Row] = []
-    for rows in sorted(layouts, key=_width):
-        if batch and (len(batch) + len(rows)) * _width(rows) > token_budget:
+@dataclass(frozen=True, kw_only=True)
+class Packer:
+    """Decides which queries share a row, and which rows a pass. Costs are in tokens."""
+
+    token_budget: int
+    attention_width: float  # In a row this wide, attention costs as much as the rest of the model.
+    pass_cost: float  # What one more pass costs, in reading the weights or launching kernels.
+    join_prompts: bool
+
+    def as_trees(self, queries: Sequence[Query], cached: int = 0) -> Iterator[list[Row]]:
+        """The rows of each pass. The first `cached` tokens, which all queries have, cost nothing."""
+        if self.join_prompts or len({query.prompt for query in queries}) < len(queries):
+            teams = self._cheapest_cuts(sorted(queries), cached)
+        else:
+            teams = [[query] for query in queries]
+        return self._passes([[Row(team)] for team in teams])
+
+    def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
+        """The same for a model that cannot follow a tree: no row branches."""
+        return self._passes([_row_for_each_branch(query) for query in queries])
+
+    def _cheapest_cuts(self, queries: list[Query], cached: int) -> list[list[Query]]:
+        """A cut repeats the tokens that its two sides share, but attention grows with the square of a row's width."""
+        tree = Row()
+        shared, widths = np.array([(tree.add(query), len(tree.tokens)) for query in queries]).reshape(-1, 2).T
+        left_out = np.concatenate([[0], widths[:-1]]) - shared  # Of the tree, by a row that starts at each query.
+        best, starts = np.zeros(len(queries) + 1), []
+        for end, tree_width in enumerate(widths, start=1):
+            width = tree_width - left_out[:end]
+            costs = best[:end] + (width - cached) * (1 + width / self.attention_width)
+            costs[:-1][width[:-1] > self.token_budget] = np.inf
+            starts.append(int(costs.argmin()))
+            best[end] = costs.min()
+        teams, end = [], len(queries)
+        while end:
+            teams.append(queries[starts[end - 1] : end])
+            end = starts[end - 1]
+        return teams
+
+    def _passes(self, inseparable: list[list[Row]]) -> Iterator[list[Row]]:
+        batch: list[Row] = []
+        for rows in sorted(inseparable, key=width_of):
+            padding = sum(width_of(rows) - len(row.tokens) for row in batch) if self.join_prompts else 0
+            if batch and ((len(batch) + len(rows)) * width_of(rows) > self.token_budget or padding > self.pass_cost):
+                yield batch
+                batch = []
+            batch += rows
+        if batch:
             yield batch
-            batch = []
-        batch += rows
-    if batch:
-        yield batch
 
 
-def next_token_logits(model: PreTrainedModel, rows: Sequence[Row]) -> torch.Tensor:
-    """A row of logits for each prefix of each row, in that order."""
-    width = _width(rows)
-    # Padding goes on the right, where no real token of a causal model can see it.
-    inputs = {"input_ids": torch.from_numpy(np.array([row.tokens + (0,) * (width - len(row.tokens)) for row in rows]))}
-    if any(row.branches for row in rows):
-        inputs |= _tree_inputs(rows, width, model.dtype)
-    wanted = torch.tensor([(i, row.column[prefix]) for i, row in enumerate(rows) for prefix in row.prefixes])
+def common_length(first: Tokens, second: Tokens, known: int = 0) -> int:
+    """The length of the common prefix, of which `known` tokens need no checking."""
+    limit = min(len(first), len(second))
+    return next((index for index in range(known, limit) if first[index] != second[index]), limit)
 
-    def keep_wanted(head: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (arguments[0][wanted[:, 0], wanted[:, 1]][None], *arguments[1:])
 
-    # `logits_to_keep` cannot pick other columns in each row, and calling the head ourselves would skip what some
-    # models do after it, such as capping or scaling.
-    with model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
-        return model(**{name: value.to(model.device) for name, value in inputs.items()}, use_cache=False).logits[0]
+def width_of(rows: Sequence[Row]) -> int:
+    return max(len(row.tokens) for row in rows)
 
 
 def _row_for_each_branch(query: Query) -> list[Row]:
     chains: list[list[Tokens]] = []
-    for prefix in sorted(query.prefixes):
-        if chains and prefix[: len(chains[-1][-1])] == chains[-1][-1]:
-            chains[-1].append(prefix)
+    for branch in sorted(query.branches):
+        if chains and branch[: len(chains[-1][-1])] == chains[-1][-1]:
+            chains[-1].append(branch)
         else:
-            chains.append([prefix])
-    return [Row(query.prompt, chain) for chain in chains]
-
-
-def _tree_inputs(rows: Sequence[Row], width: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """A mask and positions under which each token of a tree sees the prompt and its own ancestors only."""
-    visible = np.tile(np.tri(width, dtype=bool), (len(rows), 1, 1))
-    positions = np.zeros((len(rows), width), dtype=np.int64)
-    for index, row in enumerate(rows):
-        positions[index, : len(row.prompt)] = range(len(row.prompt))
-        for node, column in row.column.items():
-            if node:
-                parent = row.column[node[:-1]]
-                visible[index, column] = visible[index, parent]
-                visible[index, column, column] = True
-                positions[index, column] = positions[index, parent] + 1
-    # Additive, because eager attention would silently add a boolean mask as zeros and ones.
-    mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(torch.from_numpy(~visible), torch.finfo(dtype).min)
-    return {"attention_mask": mask[:, None], "position_ids": torch.from_numpy(positions)}
-
-
-def _width(rows: Sequence[Row]) -> int:
-    return max(len(row.tokens) for row in rows)
+            chains.append([branch])
+    return [Row([Query(query.prompt, chain)]) for chain in chains]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ import numpy as np
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.conventions import raw_observation
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Episode, Group, Info, Step
+from tjpo_gym.records import Episode, Group, Info, Step, decision_points
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
+TRANSCRIPTS, TENSORBOARD = "transcripts.txt", "tensorboard"
 
 _RECOMPUTABLE_INFO = ("features", "descriptors", "anchor", "raw_observation")
 
@@ -48,10 +50,11 @@ def create(config: TrainConfig, method: str) -> Path:
         folder = _new_folder() if config.out is None else Path(config.out)
         folder.mkdir(parents=True, exist_ok=True)
         # Only what a run writes is removed: notes that the user keeps beside it stay.
-        for name in (EVALUATION, EPISODES):
+        for name in (EVALUATION, EPISODES, TRANSCRIPTS):
             (folder / name).unlink(missing_ok=True)
-        if (folder / MODEL).exists():
-            shutil.rmtree(folder / MODEL)
+        for name in (MODEL, TENSORBOARD):
+            if (folder / name).exists():
+                shutil.rmtree(folder / name)
         settings = {name: value for name, value in asdict(config).items() if name not in ("out", "overwrite")}
         _write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, "method": method, **settings})
         (folder / METRICS).write_bytes(b"")
@@ -63,6 +66,21 @@ def create(config: TrainConfig, method: str) -> Path:
 def append_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     with (folder / METRICS).open("a", encoding="utf-8") as file:
         print(json.dumps(metrics), file=file)
+
+
+def append_transcript(folder: Path, title: str, episode: Episode) -> None:
+    lines = [f"===== {title}, task {episode.task_id}: {'success' if episode.success else 'failure'} ====="]
+    for number, ((prompt, _), step) in enumerate(zip(decision_points(episode), episode.steps, strict=True), start=1):
+        outcome = f"reward {step.reward:g}" + ("" if step.valid else ", invalid")
+        # Indented, so that no prompt or reply can pass for a heading.
+        lines += [
+            f"Prompt {number}",
+            indent(prompt, "    "),
+            f"Reply {number} ({outcome})",
+            indent(step.action, "    "),
+        ]
+    with (folder / TRANSCRIPTS).open("a", encoding="utf-8") as file:
+        print(*lines, "", sep="\n", file=file)
 
 
 def write_evaluation(folder: Path, summary: Mapping[str, Any], groups: Sequence[Group]) -> None:

@@ -32,7 +32,8 @@ class Trie:
             if spelled.setdefault(tokens, reply) != reply or tokens in options:
                 raise InputError(f"the model's tokenizer cannot tell {reply!r} from another admissible reply.")
 
-        self.replies = tuple(tokens_by_reply)
+        self.replies, self.spellings = tuple(tokens_by_reply), tuple(tokens_by_reply.values())
+        self._hash = hash(self.spellings)
         self.forks = [Fork(prefix, tuple(sorted(tokens))) for prefix, tokens in options.items() if len(tokens) > 1]
         fork_at = {fork.prefix: index for index, fork in enumerate(self.forks)}
         self.paths = [
@@ -43,3 +44,10 @@ class Trie:
             ]
             for tokens in tokens_by_reply.values()
         ]
+
+    # By value, so that the tries of different processes merge.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trie) and self.spellings == other.spellings
+
+    def __hash__(self) -> int:
+        return self._hash

@@ -10,7 +10,8 @@ from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.optimizer import Optimizer
 from tjpo_gym.agents.policy import Choice, LanguagePolicy
-from tjpo_gym.conventions import admissible_actions, format_reply
+from tjpo_gym.agents.team import Team
+from tjpo_gym.conventions import format_reply
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.players import Expert, random_player
@@ -46,15 +47,12 @@ def gather_examples(config: TrainConfig, environments: Environments) -> list[Exa
 def texts_of(examples: Iterable[Example]) -> Iterator[str]:
     for example in examples:
         yield example.prompt
-        yield from map(format_reply, example.commands)
+        yield from map(format_reply, example.commands or [example.advice or ""])
 
 
 def choices_to_imitate(policy: LanguagePolicy, examples: Iterable[Example]) -> list[Choice]:
-    choices = []
-    for prompt, commands, advice in examples:
-        if advice in commands:
-            trie = policy.trie(commands)
-            choices.append(Choice(policy.encode(prompt), trie, trie.replies.index(format_reply(advice))))
+    advised = (policy.choice_of(prompt, commands, advice) for prompt, commands, advice in examples if advice)
+    choices = [choice for choice in advised if choice is not None]
     if not choices:
         raise InputError(
             "the expert won no task by admissible commands; raise warm_start_tasks, or mend expert_action()."
@@ -62,8 +60,8 @@ def choices_to_imitate(policy: LanguagePolicy, examples: Iterable[Example]) -> l
     return choices
 
 
-def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig) -> None:
-    """Maximise the likelihood of the choices, under the same constraint as in sampling."""
+def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig, team: Team) -> None:
+    """Maximise the likelihood of the choices, under the same constraint, if any, as in sampling."""
     optimizer = Optimizer(
         policy.model,
         learning_rate=config.warm_start_learning_rate,
@@ -71,15 +69,16 @@ def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig) 
         max_grad_norm=config.max_grad_norm,
     )
     stream = _shuffled_forever(choices, np.random.default_rng(derive_seed("imitation", config.seed)))
-    progress = trange(config.warm_start_steps, desc="warm start", disable=None)
+    progress = trange(config.warm_start_steps, desc="warm start", disable=team.hides_progress)
     for _ in progress:
         batch = [next(stream) for _ in range(config.warm_start_batch_size)]
-        tokens = sum(len(choice.decisions) for choice in batch)
+        tokens = sum(choice.decided for choice in batch)
         total = 0.0
-        for scores in policy.score(batch):
+        for scores in policy.score(team.part_of(batch, batch)):
             loss = -scores.log_probs.sum() / tokens
             loss.backward()
             total += loss.item()
+        team.add_up_gradients(policy.model)
         optimizer.step()
         progress.set_postfix(loss=f"{total:.3f}", refresh=False)
 
@@ -87,7 +86,8 @@ def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig) 
 def _examples_in(episode: Episode) -> Iterator[Example]:
     for prompt, info in decision_points(episode):
         # In a lost episode a slip may have left no way to win, and then the advice means nothing.
-        yield Example(prompt, admissible_actions(info), info.get("expert_action") if episode.success else None)
+        advice = info.get("expert_action") if episode.success else None
+        yield Example(prompt, tuple(info.get("admissible_actions", ())), advice)
 
 
 def _shuffled_forever(choices: list[Choice], rng: np.random.Generator) -> Iterator[Choice]:

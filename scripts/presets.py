@@ -1,6 +1,34 @@
 """Named settings that are known to train well. Any flag overrides them."""
 
+from dataclasses import replace
+
+import tyro
+
 from tjpo_gym.agents import TrainConfig
+
+# GiGPO's published recipe, with the credit added.
+_RECIPE = TrainConfig(
+    env=tyro.MISSING,
+    model="Qwen/Qwen2.5-1.5B-Instruct",
+    precision="bf16",
+    gradient_checkpointing=True,
+    replies="free",
+    max_prompt_tokens=2048,
+    anchor="observation",
+    iterations=150,
+    groups=16,
+    learning_rate=1e-6,
+    schedule="constant",
+    minibatch_size=256,
+    dual_clip=3.0,
+    kl_weight=0.01,
+    entropy_weight=0.001,
+    token_budget=8192,
+    decode_batch_size=256,
+    eval_tasks=140,
+    eval_temperature=0.4,
+    eval_every=25,
+)
 
 PRESETS = {
     "sokoban-tiny": (
@@ -42,4 +70,44 @@ PRESETS = {
             learning_rate=1.5e-4,
         ),
     ),
+    "sokoban-smol": (
+        "SmolLM2-135M-Instruct on 6 x 6 Sokoban, choosing among the moves: half an hour on a CPU.",
+        TrainConfig(
+            env="tjpo_gym/Sokoban-v0",
+            env_kwargs={"outer_wall": False},
+            eval_split="test",
+            # On a CPU every token counts, and a model this small gets nothing out of the rules.
+            prompt="{observation}",
+            history=0,
+            normalize="mean",
+            descriptor="direction",
+            model="HuggingFaceTB/SmolLM2-135M-Instruct",
+            warm_start_steps=200,
+            warm_start_tasks=2000,
+            warm_start_batch_size=16,
+            warm_start_learning_rate=1e-4,
+            iterations=30,
+            groups=8,
+            learning_rate=2e-5,
+            token_budget=1024,
+            eval_tasks=256,
+        ),
+    ),
+    "sokoban-llm": (
+        "GiGPO's recipe for Sokoban: Qwen2.5-1.5B-Instruct thinks and acts in free text. It needs a GPU.",
+        replace(
+            _RECIPE,
+            env="tjpo_gym/Sokoban-v0",
+            eval_split="test",
+            descriptor="direction",
+            normalize="mean",
+            groups=32,
+            minibatch_size=64,
+        ),
+    ),
+    "alfworld-llm": (
+        "The same for ALFWorld.",
+        replace(_RECIPE, env="tjpo_gym/ALFWorld-v0", eval_split="valid_unseen", descriptor="location"),
+    ),
+    "llm": ("The same for the environment that --env names.", _RECIPE),
 }

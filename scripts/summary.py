@@ -25,7 +25,7 @@ def _figures(evaluation: dict[str, Any]) -> Iterator[str]:
     yield (
         f"  success {evaluation['success']:.3f} (95% interval {low:.3f} to {high:.3f}); "
         f"before RL {evaluation['before_rl']['success']:.3f}"
-    )
+    ) + (f"; before the warm start {start['success']:.3f}" if (start := evaluation.get("before_warm_start")) else "")
     if evaluation["diversity_tasks"]:
         for name, scores in evaluation["diversity"].items():
             yield f"  {name} diversity {scores['pairwise']:.3f}; without wasted moves {scores['routes']:.3f}"

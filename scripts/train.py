@@ -22,12 +22,16 @@ class _Typed(dict[str, Any]):
 def main(arguments: Sequence[str]) -> None:
     config = parse(arguments)
     # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
+    from accelerate import PartialState
     from transformers.utils.logging import disable_progress_bar
 
     from tjpo_gym.scripts.summary import describe_run
 
     disable_progress_bar()
-    print(describe_run(agents.train(config)))
+    folder = agents.train(config)
+    if PartialState().is_main_process:
+        print(describe_run(folder))
+    PartialState().destroy_process_group()
 
 
 def parse(arguments: Sequence[str]) -> agents.TrainConfig:

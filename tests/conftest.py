@@ -29,3 +29,38 @@ def homes(tmp_path_factory):
         for split, style in (("train", "new"), ("valid_unseen", "old")):
             households.write(folder, households.game(task_type, style), f"{task_type}-Home/trial_1", split)
     return folder
+
+
+@pytest.fixture(params=[False, True], ids=["prompts-apart", "prompts-joined"])
+def joining(request, monkeypatch):
+    """Runs a test once as tiny models are run, and once as large ones are."""
+    if request.param:
+        monkeypatch.setattr("tjpo_gym.agents.network._WEIGHTS_WORTH_JOINING", 0)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def pretrained_name():
+    from transformers import AutoConfig
+
+    name = os.environ.get("TJPO_GYM_TEST_MODEL")
+    if not name:
+        pytest.skip("TJPO_GYM_TEST_MODEL names no model to download")
+    try:
+        AutoConfig.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """The folder of a random Qwen2 with a chat template."""
+    from plain import random_model
+
+    folder = tmp_path_factory.mktemp("model")
+    model, tokenizer = random_model("qwen2")
+    tokenizer.chat_template = "User: {{ messages[0].content }}{% if add_generation_prompt %} Agent:{% endif %}"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -1,12 +1,18 @@
-"""Constrained decoding and PPO with no shortcut: a forward pass for every token of every row."""
+"""Decoding and PPO with no shortcut: a forward pass for every token of every row."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from tjpo_gym.agents.models import train_tokenizer
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.policy import Decoding
+from tjpo_gym.agents.starting_policy import make_policy
+from tjpo_gym.agents.tiny_model import train_tokenizer
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMMANDS = ("go to cabinet 1", "go to cabinet 10", "go to desk 1", "look", "take the red cup", "take the red pen")
 PROMPTS = ("You see a desk.", "You see a cabinet and a red cup on the desk.", "Hm")
+# They share a start of several lengths, and one is the start of another.
+ALIKE = tuple(f"You see a desk. You see a {end}" for end in ("cup", "cup on the desk", "red pen", "red cup", "desk"))
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
 LLAMA_SHAPE = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
 ARCHITECTURES = {
@@ -15,6 +21,7 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", LLAMA_SHAPE),
     "qwen3": ("qwen3", LLAMA_SHAPE),
     "gpt2-with-dropout": ("gpt2", SHAPE | {"resid_pdrop": 0.5}),
+    "gpt2-eager": ("gpt2", SHAPE | {"attn_implementation": "eager"}),
     "mistral": ("mistral", LLAMA_SHAPE),
     "mistral-short-window": ("mistral", LLAMA_SHAPE | {"sliding_window": 8}),
     "gemma2-capped-logits": ("gemma2", LLAMA_SHAPE | {"final_logit_softcapping": 1.0}),
@@ -26,36 +33,73 @@ ARCHITECTURES = {
 def random_model(architecture="llama"):
     # "10" is not among the words, so its first token is that of "1".
     tokenizer = train_tokenizer([*PROMPTS, *(f"<action>{c.replace('10', '1')}</action>" for c in COMMANDS)])
-    model_type, settings = ARCHITECTURES[architecture]
+    model_type, shape = ARCHITECTURES[architecture]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **settings)
-    return AutoModelForCausalLM.from_config(config), tokenizer
+    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer) + 2, bos_token_id=0, eos_token_id=0, **shape)
+    return AutoModelForCausalLM.from_config(config).to(DEVICE), tokenizer
 
 
-def token_scores(policy, prompt, commands, reply):
-    """The log-probability and entropy of each token of `reply` that had an alternative."""
-    encode = policy.tokenizer.encode
-    allowed = [encode(f"<action>{command}</action>", add_special_tokens=False) for command in commands]
-    tokens, scores = encode(reply, add_special_tokens=False), []
+def settings(**changes):
+    return TrainConfig(**{"env": "", "model": "given", "max_reply_tokens": 6} | changes)
+
+
+def random_policy(architecture="llama", decoding=None, **changes):
+    config = settings(**changes)
+    policy = make_policy(*random_model(architecture), config)
+    return policy.decoded_with(decoding or Decoding(temperature=config.temperature))
+
+
+def next_logits(policy, prompt, written):
+    tokens = torch.tensor([[*policy.encode(prompt), *written]], device=policy.model.device)
+    logits, decoding = policy.model(tokens).logits[:, -1], policy.decoding
+    # Each token once, or the processor's gradient would count it several times.
+    logits = RepetitionPenaltyLogitsProcessor(float(decoding.repetition_penalty))(tokens.unique()[None], logits)[0]
+    present = logits.new_tensor([token in written for token in range(len(logits))])
+    return (logits - decoding.presence_penalty * present) / decoding.temperature
+
+
+def token_scores(policy, prompt, commands, tokens):
+    """The log-probability and entropy of each token that had an alternative. Without commands, the text is free."""
+    encode, scores = policy.tokenizer.encode, []
+    allowed = [encode(f"<action>{command}</action>", add_special_tokens=False) for command in commands or ()]
+    tokens = encode(tokens, add_special_tokens=False) if isinstance(tokens, str) else list(tokens)
     for length, token in enumerate(tokens):
         options = sorted({other[length] for other in allowed if other[:length] == tokens[:length]})
+        options = options or list(range(policy.model.config.vocab_size))
         if len(options) > 1:
-            logits = policy.model(torch.tensor([[*policy.encode(prompt), *tokens[:length]]])).logits[0, -1]
-            distribution = torch.distributions.Categorical(logits=logits[options] / policy.temperature)
+            distribution = torch.distributions.Categorical(logits=next_logits(policy, prompt, tokens[:length])[options])
             scores.append((distribution.logits[options.index(token)], distribution.entropy()))
     return scores
 
 
-def ppo_loss(policy, rows, clip, entropy_weight):
+def ppo_loss(policy, reference, rows, config):
     terms = []
-    for prompt, commands, reply, old_log_probs, advantage in rows:
-        for (log_prob, entropy), old in zip(token_scores(policy, prompt, commands, reply), old_log_probs, strict=True):
+    for prompt, commands, tokens, old_log_probs, advantage in rows:
+        with torch.no_grad():
+            at_start = token_scores(reference, prompt, commands, tokens)
+        now = token_scores(policy, prompt, commands, tokens)
+        for (log_prob, entropy), (start, _), old in zip(now, at_start, old_log_probs, strict=True):
             ratio = (log_prob - old).exp()
-            terms.append(min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage) + entropy_weight * entropy)
+            gain = min(ratio * advantage, ratio.clamp(1 - config.clip, 1 + config.clip) * advantage)
+            if advantage < 0 and config.dual_clip:
+                gain = max(gain, config.dual_clip * advantage)
+            kl = (start - log_prob).exp() - (start - log_prob) - 1
+            terms.append(gain + config.entropy_weight * entropy - config.kl_weight * kl)
     return -torch.stack(terms).mean()
 
 
 def take_gradient(model):
-    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
     model.zero_grad()
     return gradient
+
+
+def watch_passes(model):
+    """The (rows, columns) of each forward pass from now on."""
+    shapes = []
+
+    def note(_, args, kwargs):
+        shapes.append(tuple(kwargs.get("input_ids", *args).shape))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    return shapes

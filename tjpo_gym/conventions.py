@@ -16,6 +16,17 @@ def format_reply(command: str) -> str:
     return f"{ACTION_START}{command}{ACTION_END}"
 
 
+def command_in(reply: str) -> str:
+    """The last complete action outside of thoughts, or nothing."""
+    # Plain splitting takes linear time on any reply, which a lazy regular expression does not.
+    *with_thoughts, rest = reply.split("</think>")
+    if with_thoughts and "<think>" not in with_thoughts[0]:  # A chat template may open the thought for the model.
+        del with_thoughts[0]
+    spoken = "".join(part.partition("<think>")[0] for part in [*with_thoughts, rest])
+    _, opened, command = spoken.rpartition(ACTION_END)[0].rpartition(ACTION_START)
+    return command.partition(ACTION_END)[0].strip() if opened else ""
+
+
 def optional_attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
 

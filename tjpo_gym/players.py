@@ -17,15 +17,16 @@ def random_player(turns: Sequence[Turn]) -> list[Reply]:
 
 @dataclass(frozen=True, kw_only=True)
 class Expert:
-    """Follows `ExpertAdvice`, but plays a random command with probability `noise`."""
+    """Follows `ExpertAdvice`, but plays a random admissible command, if there are any, with probability `noise`."""
 
     noise: float = 0.0
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
-        return [
-            Reply(format_reply(_random_command(turn) if turn.rng.random() < self.noise else turn.info["expert_action"]))
-            for turn in turns
-        ]
+        return [Reply(format_reply(self._command(turn))) for turn in turns]
+
+    def _command(self, turn: Turn) -> str:
+        slips = turn.rng.random() < self.noise and "admissible_actions" in turn.info
+        return _random_command(turn) if slips else turn.info["expert_action"]
 
 
 class ExpertAdvice(gymnasium.Wrapper):

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -21,6 +22,7 @@ _HEADINGS = {
 }
 _INFO_FIELD = re.compile(r"\{info\[[^{}]+\}")
 _REQUEST = f"Reply with one action, as {format_reply('...')}."
+_REQUEST_TO_THINK = f"Think step by step inside <think>...</think>. Then give one action, as {format_reply('...')}."
 
 
 class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
@@ -30,13 +32,27 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
     `info["admissible_actions"]`, as far as there are any. A `template` replaces it: a format string with any of
     the fields `{rules}`, `{task}`, `{history}`, `{observation}`, `{actions}` and `{info[KEY]}`.
 
+    With `think`, the default prompt asks for a thought before the action. While `fits(prompt)` is false, the oldest
+    step of the history is left out; nothing else ever is.
+
     >>> env = HistoryPrompt(gymnasium.make("tjpo_gym/Sokoban-v0"), template="{task} Choose from {actions}.")
     >>> env.reset(seed=0)[0]
     'Push every box onto a target. Choose from up, down, left, right.'
     """
 
-    def __init__(self, env: gymnasium.Env, *, history: int = 2, template: str | None = None) -> None:
-        RecordConstructorArgs.__init__(self, history=history, template=template)
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        *,
+        history: int = 2,
+        template: str | None = None,
+        think: bool = False,
+        fits: Callable[[str], bool] | None = None,
+    ) -> None:
+        # A copy of `fits` could be a copy of a whole tokenizer, for each environment.
+        RecordConstructorArgs.__init__(
+            self, history=history, template=template, think=think, fits=fits, _disable_deepcopy=True
+        )
         gymnasium.Wrapper.__init__(self, env)
         require_integer("history", history, 0)
         try:
@@ -49,7 +65,8 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
                 f"and must double other braces; got {template!r}."
             ) from None
         self.observation_space = String()
-        self._template = template
+        self._template, self._fits = template, fits
+        self._request = _REQUEST_TO_THINK if think else _REQUEST
         self._rules = str(optional_attribute(env, "rules", ""))
         self._recent: deque[str] = deque(maxlen=history)
 
@@ -68,15 +85,23 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
 
     def _prompt(self, info: Info) -> str:
         self._task = info.get("task", self._task)
+        recent = list(self._recent)
+        prompt = self._fill(info, recent)
+        while recent and self._fits and not self._fits(prompt):
+            del recent[0]
+            prompt = self._fill(info, recent)
+        return prompt
+
+    def _fill(self, info: Info, recent: Sequence[str]) -> str:
         fields = {
             "rules": self._rules,
             "task": self._task,
-            "history": "\n".join(self._recent),
+            "history": "\n".join(recent),
             "observation": str(self._observation),
             "actions": ", ".join(info.get("admissible_actions", ())),
         }
         if self._template is None:
-            return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), _REQUEST])
+            return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), self._request])
         try:
             return self._template.format(**fields, info=info)
         except KeyError as error:

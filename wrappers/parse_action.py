@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.conventions import ACTION_END, ACTION_START, format_reply
+from tjpo_gym.conventions import command_in, format_reply
 from tjpo_gym.errors import require_number
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String
@@ -42,7 +42,7 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
     def step(self, action: str) -> tuple[Any, float, bool, bool, Info]:
         if self._last is None:
             raise gymnasium.error.ResetNeeded("call reset() before step().")
-        command = _command_in(action)
+        command = command_in(action)
         if command:
             observation, reward, terminated, truncated, info = self.env.step(command)
             self._last = observation, info
@@ -54,13 +54,3 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
         valid = bool(command and info.get("action_valid", True))
         reward = float(reward) if valid else float(reward) - self._penalty
         return observation, reward, terminated, truncated, info | {"action": command, "action_valid": valid}
-
-
-def _command_in(reply: str) -> str:
-    # Plain splitting takes linear time on any reply, which a lazy regular expression does not.
-    *with_thoughts, rest = reply.split("</think>")
-    if with_thoughts and "<think>" not in with_thoughts[0]:  # A chat template may open the thought for the model.
-        del with_thoughts[0]
-    spoken = "".join(part.partition("<think>")[0] for part in [*with_thoughts, rest])
-    _, opened, command = spoken.rpartition(ACTION_END)[0].rpartition(ACTION_START)
-    return command.partition(ACTION_END)[0].strip() if opened else ""

@@ -13,6 +13,7 @@ from tjpo_gym.diversity import Determinantal
 from tjpo_gym.metrics import summarize
 
 SMALL = TrainConfig(
+    device="cpu",  # Where runs repeat bit for bit.
     env=SOKOBAN,
     env_kwargs={"num_levels": 12, "max_steps": 6},
     eval_split="test",
@@ -38,7 +39,8 @@ def weights(folder):
 
 
 def metrics(folder):
-    return [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
 
 
 def evaluation(folder):
@@ -113,6 +115,11 @@ def test_the_saved_model_plays_as_the_trained_one(run, baseline):
         {"updates": 2},
         {"entropy_weight": 0.5},
         {"max_grad_norm": 1e-3},
+        {"minibatch_size": 20},
+        {"schedule": "constant"},
+        {"kl_weight": 5.0},
+        {"precision": "bf16"},
+        {"replies": "free", "max_reply_tokens": 3},
     ],
     ids=str,
 )
@@ -122,6 +129,73 @@ def test_each_option_acts(run, baseline, changes):
 
 def test_clipping_acts_from_the_second_update(run):
     assert weights(run(updates=2, clip=1e-5)) != weights(run(updates=2))
+
+
+def test_the_dual_clip_acts_from_the_second_update(run):
+    assert weights(run(updates=2, dual_clip=1.00001)) != weights(run(updates=2))
+
+
+def test_the_anchor_is_the_state_or_the_observation(run):
+    class Dark(Choices):
+        def text(self):
+            return "dark"
+
+        def info(self):
+            return super().info() | {"state_key": str(self.place)}
+
+    common = {"make_env": lambda: TimeLimit(Dark(), 4), "warm_start_steps": 0, "diversity_weight": 0.0}
+    assert weights(run(anchor="observation", **common)) != weights(run(**common))
+
+
+@pytest.mark.parametrize("changes", [{"workers": 2}, {"model": True}, {}], ids=str)
+def test_a_prompt_budget_leaves_out_history(run, baseline, changes):
+    changes = {"model": str(baseline / "model")} if "model" in changes else changes
+    one_step, cut = run(history=1, **changes), run(history=5, max_prompt_tokens=90, **changes)
+    assert 36 < metrics(cut)[0]["prompt_tokens"] < 90
+    assert metrics(run(history=5, **changes))[0]["prompt_tokens"] > 90
+    if "model" in changes:  # A tiny model's tokenizer depends on the text that it was made from.
+        assert weights(cut) == weights(one_step)
+
+
+def test_periodic_evaluations_are_in_the_metrics_and_change_nothing(run, baseline):
+    folder = run(eval_every=2)
+    assert "eval_success" not in metrics(folder)[0]
+    assert metrics(folder)[1]["eval_success"] == evaluation(folder)["success"]
+    assert weights(folder) == weights(baseline)
+
+
+@pytest.mark.parametrize("penalty", [{"eval_presence_penalty": 5.0}, {"eval_repetition_penalty": 5.0}], ids=str)
+def test_penalties_act_in_the_evaluation_alone(run, penalty):
+    plain, penalized = (run(replies="free", max_reply_tokens=8, eval_tasks=2, **more) for more in ({}, penalty))
+    assert weights(penalized) == weights(plain)
+    assert (penalized / "episodes.jsonl").read_bytes() != (plain / "episodes.jsonl").read_bytes()
+
+
+def test_the_shares_of_warm_start_and_rl_are_recorded_apart(run, baseline):
+    further = evaluation(run(model=str(baseline / "model"), warm_start_learning_rate=0.05))
+    assert further["before_warm_start"].items() <= evaluation(baseline).items()
+    assert further["before_rl"] != further["before_warm_start"]
+
+
+def test_free_text_learns_an_environment_that_has_only_an_expert(run):
+    class Guided(Walk):
+        def expert_action(self):
+            return "forward"
+
+    folder = run(
+        make_env=lambda: TimeLimit(Guided(), 4),
+        replies="free",
+        max_reply_tokens=12,
+        diversity_weight=0.0,
+        tiny_width=32,
+        warm_start_steps=10,
+        warm_start_learning_rate=1e-2,
+        iterations=25,
+        learning_rate=1e-2,
+        eval_tasks=30,
+    )
+    assert evaluation(folder)["before_rl"]["invalid_rate"] > 0.3
+    assert evaluation(folder)["success"] > 0.9
 
 
 def test_the_evaluation_has_its_own_temperature_and_size(run, baseline):

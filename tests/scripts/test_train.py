@@ -60,6 +60,25 @@ def test_the_installed_command_finds_an_environment_in_the_current_folder():
     assert "64 episodes of 8 held-out tasks" in subprocess.check_output(command, text=True)
 
 
+def test_the_alfworld_recipe_runs_scaled_down_with_a_real_model(homes, pretrained_name):
+    small = "--iterations 1 --groups 1 --group-size 3 --max-reply-tokens 8 --eval-tasks 1 --eval-rollouts 1"
+    game = f"--env-kwargs data_dir={homes} max_steps=2 --minibatch-size 3"
+    assert tjpo(f"train alfworld-llm --model {pretrained_name} --precision fp32 {small} {game} --out run") == 0
+    line = json.loads(Path("run/metrics.jsonl").read_text())
+    assert (line["steps"], line["updates"], line["learning_rate"]) == (6, 2, 1e-6)
+    assert line["sampler_gap"] < 1e-3
+    assert line["grad_norm"] > 0
+    assert line["kl"] > 0
+    assert "inside <think>" in Path("run/transcripts.txt").read_text()
+
+
+@pytest.mark.parametrize("preset", ["sokoban-smol", "sokoban-llm", "llm --env tjpo_gym/Sokoban-v0"])
+def test_each_preset_for_pretrained_models_runs_scaled_down(preset, small_model):
+    small = "--iterations 1 --groups 1 --max-reply-tokens 4 --eval-tasks 1 --warm-start-steps 1 --warm-start-tasks 9"
+    assert tjpo(f"train {preset} --model {small_model} {small} --env-kwargs max_steps=2 --out run") == 0
+    assert json.loads(Path("run/eval.json").read_text())["held_out"] == preset.startswith("sokoban")
+
+
 def test_flags_override_the_preset():
     config = parse(["sokoban-tiny", "--diversity-weight", "0", "--env-kwargs", "size=6,7", "boxes=2", "split=train"])
     expected = {"outer_wall": False, "min_solution_length": 3, "size": (6, 7), "boxes": 2, "split": "train"}
@@ -118,6 +137,12 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --prompt {board}", "may use the fields"),
         ("train sokoban-tiny --prompt {info[notes]}", "uses info['notes']; the environment gives"),
         ("train alfworld-tiny --env-kwargs data_dir=nowhere", "alfworld-download"),
+        ("train llm", "--env"),
+        ("train sokoban-tiny --device cuda:99", "device must be 'auto' or one that is present: cpu"),
+        ("train sokoban-tiny --lora-rank 4", "lora_rank needs a pretrained model"),
+        ("train sokoban-tiny --dual-clip 1", "dual_clip must be above 1"),
+        ("train sokoban-tiny --minibatch-size 0", "minibatch_size must be a whole number of at least 1"),
+        ("train sokoban-tiny --trackers mlflow", "mlflow"),
         ("train sokoban-tiny --model ./missing/folder", "is no causal language model"),
     ],
 )

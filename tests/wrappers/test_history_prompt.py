@@ -59,3 +59,21 @@ def test_the_whole_stack_passes_the_checker_and_is_rebuilt_from_its_spec():
     env = full_stack()
     check_env(env, skip_render_check=True)
     assert data_equivalence(gymnasium.make(env.spec).reset(seed=1), env.reset(seed=1))
+
+
+@pytest.mark.parametrize(("limit", "steps_kept"), [(1000, 3), (70, 2), (40, 1), (1, 0)])
+def test_a_prompt_that_does_not_fit_loses_its_oldest_steps_and_nothing_else(limit, steps_kept):
+    prompts = []
+    for options in ({"history": 5, "fits": lambda prompt: len(prompt) <= limit}, {"history": steps_kept}):
+        env = HistoryPrompt(Walk(), template="{history}|{observation}", **options)
+        env.reset(seed=0)
+        prompts.append([env.step("back")[0] for _ in range(3)][-1])
+    assert prompts[0] == prompts[1]
+    assert prompts[0].count("Action") == steps_kept
+
+
+def test_the_default_prompt_asks_for_a_thought_on_request():
+    assert ["<think>" in HistoryPrompt(Walk(), think=think).reset(seed=0)[0] for think in (False, True)] == [
+        False,
+        True,
+    ]

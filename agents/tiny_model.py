@@ -1,14 +1,11 @@
-"""Where the model comes from: a Hugging Face name or folder, or a config and the environment's own text."""
+"""A small transformer built from a config, with a tokenizer made from the environment's own text."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedModel,
@@ -18,21 +15,9 @@ from transformers import (
 
 from tjpo_gym.agents.config import HEAD_WIDTH
 from tjpo_gym.conventions import ACTION_END, ACTION_START
-from tjpo_gym.errors import InputError
 
 _PIECES = Regex(rf"{ACTION_START}|{ACTION_END}|\s*\w+|\s*[^\w\s]|\s+")
 _MAX_VOCABULARY = 4096
-
-
-def load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    try:
-        # In bf16, two ways of scoring one reply differ by enough to swamp PPO's ratio.
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-        return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        hint = f" The model of a run is in {Path(name, 'model')}." if Path(name, "model").is_dir() else ""
-        raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
 
 
 def build_tiny(

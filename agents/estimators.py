@@ -1,0 +1,62 @@
+"""The advantages of a played group, from the settings or from the user's own function."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tjpo_gym.advantages import Advantages, add_terms, diversity_term, grpo, step_term
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.policy import Sample
+from tjpo_gym.diversity import Determinantal, Pairwise
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Episode, Group, decision_points
+
+Estimator = Callable[[Group], Sequence[Sequence[float] | np.ndarray]]
+Terms = dict[str, Advantages]  # The parts of a group's advantage, by name.
+
+
+def tjpo_terms(group: Group, config: TrainConfig, descriptor: str | None) -> Terms:
+    """The terms that `advantages.tjpo` adds up, kept apart so that the metrics can show that each one acts."""
+    episodes = group.episodes
+    rewards = [[step.reward for step in episode.steps] for episode in episodes]
+    is_gigpo = config.base_advantage == "gigpo"
+    terms = {"episode": grpo(rewards, normalize=config.normalize, episode_stats="steps" if is_gigpo else "episodes")}
+    if is_gigpo:
+        anchors = [[info["anchor"] for _, info in decision_points(episode)] for episode in episodes]
+        terms["step"] = step_term(
+            rewards, anchors, gamma=config.gamma, weight=config.step_weight, normalize=config.normalize
+        )
+    if config.diversity_weight and descriptor:
+        terms["diversity"] = diversity_term(
+            rewards,
+            descriptor_rows(episodes, descriptor),
+            weight=config.diversity_weight,
+            functional=Pairwise() if config.functional == "pairwise" else Determinantal(),
+            # With no valid step, an episode's empty descriptor would be the group's outlier and earn the most.
+            eligible=[any(step.valid for step in episode.steps) for episode in episodes],
+        )
+    return terms
+
+
+def custom_terms(group: Group, advantage: Estimator) -> Terms:
+    arrays = [np.asarray(values, dtype=np.float64) for values in advantage(group)]
+    shapes, expected = [array.shape for array in arrays], [(len(episode.steps),) for episode in group.episodes]
+    if shapes != expected or not all(np.isfinite(array).all() for array in arrays):
+        raise InputError(
+            f"advantage must give one finite number for each step, so the shapes {expected}; "
+            f"for task {group.task_id!r} it gave {[array.tolist() for array in arrays]}."
+        )
+    return {"custom": arrays}
+
+
+def samples_with_advantages(groups: Sequence[Group], terms: Sequence[Terms]) -> list[tuple[Sample, float]]:
+    return [
+        (step.extra, value)
+        for group, parts in zip(groups, terms, strict=True)
+        for episode, values in zip(group.episodes, add_terms(*parts.values()), strict=True)
+        for step, value in zip(episode.steps, values.tolist(), strict=True)
+    ]
+
+
+def descriptor_rows(episodes: Sequence[Episode], descriptor: str) -> np.ndarray:
+    return np.array([episode.steps[-1].info["descriptors"][descriptor] for episode in episodes])

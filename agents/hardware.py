@@ -1,0 +1,43 @@
+"""Which device a run uses, and what to do when its memory is full."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.errors import InputError
+
+_CURES = {
+    "loading the model": "choose a smaller --model, or halve its size with --lora-rank and --precision bf16",
+    "sampling": "lower --decode-batch-size (for free text) or --token-budget",
+    "updating": "lower --token-budget, or use --gradient-checkpointing or --lora-rank",
+}
+# Only CUDA's allocator has an exception of its own.
+_SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate memory", "bad_alloc")
+
+
+def choose_device(config: TrainConfig) -> torch.device:
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if config.device == "auto":
+        # The tiny model's passes are short and all of different shapes, for each of which Apple's GPU compiles anew.
+        return torch.device("cpu") if best.type == "mps" and not config.model else best
+    count = 0 if best.type == "cpu" else torch.accelerator.device_count()
+    present = ["cpu", *([best.type] if count else []), *(f"{best.type}:{index}" for index in range(count))]
+    if config.device not in present:
+        raise InputError(f"device must be 'auto' or one that is present: {', '.join(present)}; got {config.device!r}.")
+    return torch.device(config.device)
+
+
+@contextmanager
+def memory_advice(activity: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"out of memory while {activity}; {_CURES[activity]}.") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error).lower() for s in _SYMPTOMS)

@@ -1,0 +1,74 @@
+"""Turns an iteration's steps into updates of the model."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.loss import LARGE_GAP, MergedRow, backward_loss, log_probs_of, merge
+from tjpo_gym.agents.optimizer import Optimizer
+from tjpo_gym.agents.policy import LanguagePolicy, Sample
+from tjpo_gym.agents.reference import reference_of
+from tjpo_gym.agents.team import Team
+
+Steps = Sequence[tuple[Sample, float]]  # With their advantages.
+
+
+class Learner:
+    def __init__(self, policy: LanguagePolicy, config: TrainConfig, team: Team) -> None:
+        self._policy, self._config, self._team = policy, config, team
+        self._as_reference = reference_of(policy.model) if config.kl_weight else None
+        self._optimizer = Optimizer(
+            policy.model,
+            learning_rate=config.learning_rate,
+            updates=config.iterations * config.updates if config.schedule == "linear" else None,
+            max_grad_norm=config.max_grad_norm,
+        )
+
+    def learn(self, steps: Steps) -> dict[str, Any]:
+        """One update for each mini-batch. Every process is given all steps, and computes its part of each update."""
+        policy, config, team = self._policy, self._config, self._team
+        batches = _minibatches(steps, config)
+        merged = [merge(batch, config) for batch in batches]
+        mine = [team.part_of(rows, [row.choice for row in rows]) for rows in merged]
+        gap, totals, updates = None, Counter[str](), []
+        for index, (batch, rows) in enumerate(zip(batches, mine, strict=True)):
+            self._add_reference(rows)
+            tokens = sum(sample.choice.decided for sample, _ in batch)
+            sums = team.total(backward_loss(policy, rows, config, tokens=tokens, on_policy=gap is None))
+            if gap is None and sums["tokens"]:
+                gap = sums["gap"] / sums["tokens"]
+                if gap > LARGE_GAP:
+                    self._rescore(mine[index + 1 :])
+            team.add_up_gradients(policy.model)
+            applied = self._optimizer.step(config.updates / len(batches))
+            updates.append({"loss": sums["loss"], "merged_rows": len(merged[index])} | applied)
+            totals.update(sums)
+        return {
+            **{name: fmean(update[name] for update in updates) for name in updates[0]},
+            "updates": len(updates),
+            "clip_fraction": totals["clipped"] / (totals["tokens"] or 1),
+            "sampler_gap": gap,
+            **({"kl": totals["kl"] / (totals["tokens"] or 1)} if config.kl_weight else {}),
+        }
+
+    def _add_reference(self, rows: Sequence[MergedRow]) -> None:
+        if self._as_reference:
+            with self._as_reference():
+                for row, log_probs in zip(rows, log_probs_of(self._policy, rows), strict=True):
+                    row.reference = log_probs
+
+    def _rescore(self, batches: Sequence[Sequence[MergedRow]]) -> None:
+        """Take the old log-probabilities from the trainer's own passes, so that rounding is not clipped as change."""
+        for rows in batches:
+            for row, log_probs in zip(rows, log_probs_of(self._policy, rows), strict=True):
+                row.old = log_probs
+
+
+def _minibatches(steps: Steps, config: TrainConfig) -> list[Steps]:
+    """Equal cuts of the steps. They are not shuffled: a group's steps repeat each other, and merge if kept together."""
+    count = max(config.updates, math.ceil(len(steps) / (config.minibatch_size or len(steps))))
+    return [steps[start:end] for start, end in pairwise(len(steps) * cut // count for cut in range(count + 1))]

@@ -1,0 +1,101 @@
+"""What a run tells about itself as it goes: metrics, trackers and transcripts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
+
+from tjpo_gym import metrics
+from tjpo_gym.advantages import grpo
+from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.estimators import Terms, descriptor_rows
+from tjpo_gym.agents.policy import Sample
+from tjpo_gym.diversity import Pairwise
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Group
+
+
+def check_trackers(config: TrainConfig) -> None:
+    for name in config.trackers:
+        if find_spec(name) is None:
+            raise InputError(f"the tracker {name} is not installed; run `pip install {name}`.")
+
+
+class Monitor:
+    """Writes for the leading process."""
+
+    def __init__(self, config: TrainConfig, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._trackers = [self._start(name) for name in dict.fromkeys(config.trackers)]
+
+    def record(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        iteration, every = line["iteration"], self._config.transcript_every
+        run_folder.append_metrics(self._folder, line)
+        for tracker in self._trackers:
+            tracker.log({name: value for name, value in line.items() if value is not None}, step=iteration)
+        if every and iteration % every == 0:
+            ranked = sorted(groups[0].episodes, key=lambda episode: sum(step.reward for step in episode.steps))
+            for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
+                run_folder.append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.finish()
+
+    def _start(self, name: str) -> GeneralTracker:
+        if name == "tensorboard":
+            tracker = TensorBoardTracker(run_folder.TENSORBOARD, self._folder)
+            tracker.start()
+            return tracker
+        from wandb.errors import Error
+
+        project = os.environ.get("WANDB_PROJECT", "tjpo-gym")
+        tracker = WandBTracker(project, name=self._folder.name, dir=self._folder, config=asdict(self._config))
+        try:
+            tracker.start()
+        except Error as error:
+            raise InputError(f"wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        return tracker
+
+
+def rollout_metrics(groups: Sequence[Group], descriptor: str | None) -> dict[str, Any]:
+    samples: list[Sample] = [step.extra for group in groups for episode in group.episodes for step in episode.steps]
+    surprise = metrics.mean_or_none(-log_prob for sample in samples for log_prob in sample.log_probs)
+    solved = metrics.successes_by_task(groups)
+    scores = [Pairwise().score(descriptor_rows(episodes, descriptor)) for episodes in solved] if descriptor else []
+    returns = [[[sum(step.reward for step in episode.steps)] for episode in group.episodes] for group in groups]
+    return {
+        **metrics.outcomes(groups),
+        "diversity": metrics.mean_or_none(scores),
+        "entropy": surprise,
+        "tied_groups": fmean(not np.any(grpo(rewards)) for rewards in returns),
+        "steps": len(samples),
+        "distinct_prompts": len({sample.choice.prompt for sample in samples}),
+        "prompt_tokens": fmean(len(sample.choice.prompt) for sample in samples),
+        "reply_tokens": fmean(len(sample.choice.tokens) for sample in samples),
+    }
+
+
+def advantage_sizes(terms: Sequence[Terms]) -> dict[str, float]:
+    return {
+        f"{name}_advantage": float(np.abs(np.concatenate([values for parts in terms for values in parts[name]])).mean())
+        for name in terms[0]
+    }
+
+
+def work_metrics(line: Mapping[str, Any], tokens_run: int, config: TrainConfig) -> dict[str, float]:
+    tokens = line["steps"] * (line["prompt_tokens"] + line["reply_tokens"])
+    passes = 3 if config.kl_weight else 2  # To sample, to learn, and for the reference.
+    return {"tokens_per_second": tokens / line["seconds"], "work_saved": 1 - tokens_run / (passes * tokens)}
+
+
+def evaluation_metrics(summary: Mapping[str, Any], descriptor: str | None) -> dict[str, Any]:
+    line = {f"eval_{name}": summary[name] for name in ("success", "mean_length", "invalid_rate")}
+    return line | {"eval_diversity": summary["diversity"].get(descriptor, {}).get("pairwise")}

@@ -1,0 +1,93 @@
+"""Loads a Hugging Face model, and fits it into less memory where the settings ask for that."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
+
+from tjpo_gym.agents.hardware import is_out_of_memory
+from tjpo_gym.errors import InputError
+
+
+def load_pretrained(
+    name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0
+) -> tuple[Any, PreTrainedTokenizerBase]:
+    """The model, with a new adapter if `lora_rank` asks for one. A saved adapter is trained further."""
+    # A small update is lost in a bf16 weight, so only those that LoRA freezes are kept in it.
+    options = {"dtype": torch.bfloat16 if bf16 and lora_rank else torch.float32, "trust_remote_code": False}
+    # An adapter records where its base came from, and must find it from any working folder.
+    source = str(Path(name).resolve()) if Path(name).is_dir() else name
+    try:
+        is_adapter = find_adapter_config_file(source) is not None
+        model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("its tokenizer files are missing.")
+        if tokenizer.vocab_size > model.get_input_embeddings().num_embeddings:
+            raise ValueError("its tokenizer has more tokens than the model has embeddings.")
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        hint = f" The model of a run is in {Path(name, 'model')}." if Path(name, "model").is_dir() else ""
+        raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
+    return _with_new_adapter(model, lora_rank, seed) if lora_rank and not is_adapter else model, tokenizer
+
+
+def checkpoint_layers(model: Any) -> None:
+    """The model's own switch works only in training mode, which would also turn dropout on."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"{model.config.model_type} models cannot use gradient_checkpointing; switch it off.")
+    for layer in layers:
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _load_whole(source: str, options: dict[str, Any]) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options)
+    model, report = loaded
+    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
+        raise ValueError(f"{model.config.model_type} is an encoder, whose tokens see those that follow them.")
+    if report["missing_keys"]:
+        raise ValueError(f"its files lack some weights, such as {min(report['missing_keys'])}.")
+    return model
+
+
+def _load_adapter(source: str, lora_rank: int, options: dict[str, Any]) -> Any:
+    from peft import PeftConfig, PeftModel  # Slow to import, and most runs do without.
+
+    adapter = PeftConfig.from_pretrained(source)
+    if lora_rank and lora_rank != getattr(adapter, "r", None):
+        raise ValueError(f"it is an adapter whose rank is not {lora_rank}; set lora_rank to 0 to train it further.")
+    base = _load_whole(str(adapter.base_model_name_or_path), options)
+    return PeftModel.from_pretrained(base, source, is_trainable=True)
+
+
+def _with_new_adapter(model: Any, rank: int, seed: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers import Conv1D
+
+    adapter = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            return get_peft_model(model, adapter)
+        except ValueError as error:
+            raise InputError(f"{model.config.model_type} models cannot use lora_rank: {error}") from error

@@ -1,0 +1,62 @@
+"""Builds the policy that a run starts from."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from tjpo_gym.agents import pretrained, tiny_model, warm_start
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.constrained import ConstrainedPolicy
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.free_text import FreeTextPolicy
+from tjpo_gym.agents.network import Network
+from tjpo_gym.agents.policy import Choice, LanguagePolicy
+from tjpo_gym.agents.prompts import PromptEncoder
+from tjpo_gym.errors import InputError
+from tjpo_gym.hashing import derive_seed
+
+_ROOM_FOR_A_COMMAND = 64
+
+
+def starting_policy(
+    config: TrainConfig, environments: Environments, device: torch.device
+) -> tuple[LanguagePolicy, list[Choice]]:
+    """A pretrained or a tiny model, and what its warm start is to imitate. From here on, the two are treated alike."""
+    seed, examples = derive_seed("weights", config.seed), []
+    if config.model:
+        bf16 = config.precision == "bf16"
+        model, tokenizer = pretrained.load_pretrained(config.model, lora_rank=config.lora_rank, bf16=bf16, seed=seed)
+    else:
+        examples = warm_start.gather_examples(config, environments)
+        texts = warm_start.texts_of(examples)
+        model, tokenizer = tiny_model.build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
+    policy = make_policy(model.to(device), tokenizer, config)
+    environments.fits = policy.encode.fits
+    if not config.warm_start_steps:
+        return policy, []
+    # The tiny model's examples are older than its tokenizer, so their history has not been cut to fit.
+    if not examples or (config.history and not all(policy.encode.fits(example.prompt) for example in examples)):
+        examples = warm_start.gather_examples(config, environments)
+    return policy, warm_start.choices_to_imitate(policy, examples)
+
+
+def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> LanguagePolicy:
+    if config.gradient_checkpointing:
+        pretrained.checkpoint_layers(model)
+    network = Network(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
+    encode = PromptEncoder(tokenizer, _prompt_limit(config, network.context))
+    if config.replies == "constrained":
+        return ConstrainedPolicy(network, encode)
+    return FreeTextPolicy(
+        network, encode, max_reply_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
+    )
+
+
+def _prompt_limit(config: TrainConfig, context: int | None) -> int | None:
+    if context is None:
+        return config.max_prompt_tokens
+    reply = config.max_reply_tokens if config.replies == "free" else min(_ROOM_FOR_A_COMMAND, context // 8)
+    if reply >= context:
+        raise InputError(f"the model holds {context} tokens, which leaves none for a prompt; lower max_reply_tokens.")
+    return min(config.max_prompt_tokens or context, context - reply)

@@ -1,0 +1,128 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM
+
+from plain import COMMANDS, LLAMA_SHAPE, random_model, random_policy, settings, token_scores
+from support import SOKOBAN, THREE_WAYS, sokoban_at
+from tjpo_gym import Turn
+from tjpo_gym.agents import train
+from tjpo_gym.agents.pretrained import checkpoint_layers, load_pretrained
+from tjpo_gym.agents.starting_policy import make_policy
+
+TOKENS = torch.tensor([[5, 6, 7]])
+
+
+def short_run(model, out, **changes):
+    config = settings(model=model, out=out, env=SOKOBAN, env_kwargs={"max_steps": 3}, prompt="{observation}")
+    return train(replace(config, iterations=2, groups=2, eval_tasks=2, learning_rate=0.01, **changes))
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gpt2-with-dropout"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_trained_adapter_loads_with_peft_and_with_transformers(architecture, precision, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in random_model(architecture):
+        part.save_pretrained("base")
+    recipe = {"replies": "free", "kl_weight": 0.1, "entropy_weight": 0.1, "gradient_checkpointing": True}
+    saved = short_run("base", tmp_path / "run", lora_rank=2, precision=precision, **recipe) / "model"
+    monkeypatch.chdir(saved)
+
+    with_peft = AutoPeftModelForCausalLM.from_pretrained(saved).eval()
+    logits = with_peft(TOKENS).logits
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(saved)(TOKENS).logits, logits)
+    torch.testing.assert_close(load_pretrained(str(saved))[0].eval()(TOKENS).logits, logits)
+    with with_peft.disable_adapter():
+        assert (with_peft(TOKENS).logits - logits).abs().max() > 0.01
+    assert not (saved / "model.safetensors").exists()
+
+
+def test_a_saved_adapter_is_trained_further_at_its_own_rank(small_model, tmp_path):
+    first = short_run(small_model, tmp_path / "first", lora_rank=2) / "model"
+    second = short_run(str(first), tmp_path / "second", kl_weight=0.1) / "model"
+    assert (first / "adapter_model.safetensors").read_bytes() != (second / "adapter_model.safetensors").read_bytes()
+    with pytest.raises(ValueError, match="rank is not 4"):
+        load_pretrained(str(first), lora_rank=4)
+
+
+def test_a_whole_trained_model_loads_with_transformers_and_keeps_its_chat_template(small_model, tmp_path):
+    saved = short_run(small_model, tmp_path / "run", gradient_checkpointing=True) / "model"
+    before, after = (AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits for folder in (small_model, saved))
+    assert (before - after).abs().max() > 0.01
+    policy = make_policy(*load_pretrained(str(saved)), settings())
+    assert AutoTokenizer.from_pretrained(saved).decode(policy.encode("Hm")) == "User: Hm Agent:"
+
+
+def test_checkpointing_keeps_far_less_for_the_backward_pass():
+    def kept(**changes):
+        policy, sizes = random_policy(replies="free", **changes), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+            list(policy.score([policy.choice_of(" desk" * 200, (), "look")]))
+        return sum(sizes)
+
+    assert kept(gradient_checkpointing=True) < kept() / 4
+
+
+def test_a_model_without_layers_to_checkpoint_is_refused_by_name():
+    model = random_model("qwen2")[0]
+    model.model.layers = torch.nn.ModuleList()
+    with pytest.raises(ValueError, match="qwen2 models cannot use gradient_checkpointing"):
+        checkpoint_layers(model)
+
+
+def cut_short(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:5000])
+
+
+def edit_config(old, new):
+    return lambda folder: (folder / "config.json").write_text((folder / "config.json").read_text().replace(old, new))
+
+
+def without(pattern):
+    return lambda folder: [path.unlink() for path in folder.glob(pattern)]
+
+
+def as_encoder(folder):
+    BertForMaskedLM(BertConfig(**LLAMA_SHAPE)).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (without("*"), "config.json"),
+        (without("*.safetensors"), "model.safetensors"),
+        (without("tokenizer*"), "tokenizer"),
+        (cut_short, "header"),
+        (edit_config('"qwen2"', '"qwen99"'), "qwen99"),
+        (edit_config("{", ""), "JSON"),
+        (edit_config('"intermediate_size": 48', '"intermediate_size": 64'), "mismatch"),
+        (edit_config('"qwen2"', '"qwen3"'), "lack some weights"),
+        (as_encoder, "bert is an encoder"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_is_named_with_the_cause(small_model, tmp_path, damage, cause):
+    damage(Path(shutil.copytree(small_model, tmp_path / "copy")))
+    with pytest.raises(ValueError, match=f"copy' is no causal language model that can be loaded: .*{cause}"):
+        load_pretrained(str(tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("replies", ["constrained", "free"])
+def test_a_real_model_reads_a_cell_as_a_token_and_scores_as_the_plain_loop(pretrained_name, replies):
+    policy = make_policy(*load_pretrained(pretrained_name), settings(replies=replies, max_reply_tokens=3))
+    board = sokoban_at(THREE_WAYS)[1]
+    assert {len(policy.tokenizer.tokenize(row)) for row in board.splitlines()} == {6}
+    assert policy.tokenizer.decode(policy.encode(board)).endswith("assistant\n")
+    prompts, commands = (board, board[::-1]), COMMANDS if replies == "constrained" else None
+    turns = [Turn(prompt, {"admissible_actions": commands}, np.random.default_rng(0)) for prompt in prompts]
+    samples = [reply.extra for reply in policy.sampler()(turns)]
+    with torch.no_grad():
+        for prompt, (choice, log_probs) in zip(prompts, samples, strict=True):
+            expected = [log_prob.item() for log_prob, _ in token_scores(policy, prompt, commands, choice.tokens)]
+            assert log_probs == pytest.approx(expected, abs=1e-3)
+        for indices, log_probs, _ in policy.score([sample.choice for sample in samples]):
+            assert log_probs.tolist() == pytest.approx([v for i in indices for v in samples[i].log_probs], abs=1e-3)

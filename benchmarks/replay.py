@@ -1,0 +1,105 @@
+"""The episodes that every side of the throughput benchmark plays, and our own side.
+
+A script decides each reply from the episode's random stream. Each side does all the work of sampling, and is then
+made to say what the script says, so all sides see the same valid episodes with replies of the same length.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tjpo_gym import Group, GroupRunner, Reply, Turn
+from tjpo_gym.advantages import grpo
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.engine import LocalEngine, Request
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.estimators import samples_with_advantages, tjpo_terms
+from tjpo_gym.agents.learner import Learner
+from tjpo_gym.agents.starting_policy import make_policy
+from tjpo_gym.agents.team import Team
+from tjpo_gym.players import Expert
+
+EXPERT = Expert(noise=0.25)
+WORDS = "the a box is on in to left right up down go take open need first then so it must I see room find put".split()  # noqa: SIM905
+
+
+class Side:
+    """What the sides have in common: the model, the environments, the script and the advantages."""
+
+    def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
+        self.model, self.tokenizer, self.config = model, tokenizer, config
+        self.environments = Environments(config, None, None)
+        self.runner = GroupRunner(self.environments.with_expert, group_size=config.group_size)
+        self.words = [self.encode(f" {word}")[-1] for word in WORDS]
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def script(self, turns: Sequence[Turn]) -> list[list[int]]:
+        """The expert's action, or now and then a random one. In free text, a thought of random words comes first."""
+        actions = [self.encode(reply.text) for reply in EXPERT(turns)]
+        if self.config.replies == "constrained":
+            return actions
+        start, end = self.encode("<think>"), self.encode("</think>")
+        room = self.config.max_reply_tokens - len(start) - len(end)
+        return [
+            [*start, *turn.rng.choice(self.words, room - len(action)).tolist(), *end, *action]
+            for turn, action in zip(turns, actions, strict=True)
+        ]
+
+    def steps_of(self, groups: Sequence[Group]) -> list[tuple[Any, float]]:
+        if self.config.base_advantage == "grpo":
+            terms = [{"": grpo([[reward_of(e.steps[0].action)] for e in group.episodes])} for group in groups]
+        else:
+            terms = [tjpo_terms(group, self.config, self.environments.descriptor) for group in groups]
+        return samples_with_advantages(groups, terms)
+
+
+def reward_of(reply: str) -> float:
+    """For one turn. The game's own reward would mostly tie, and we would then skip the update that TRL makes."""
+    return zlib.crc32(reply.encode()) % 100 / 100
+
+
+class Ours(Side):
+    def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
+        super().__init__(model, tokenizer, config)
+        self.policy = make_policy(model, tokenizer, config)
+        self.learner = Learner(self.policy, config, Team(model.device))
+
+    def iterate(self, tasks: Sequence[int]) -> tuple[list[Group], float]:
+        """Play and learn. Returns the groups, and the mean norm of the gradients."""
+        player = self._chooser() if self.config.replies == "constrained" else self._writer()
+        groups = self.runner.collect(player, tasks)
+        return groups, self.learner.learn(self.steps_of(groups))["grad_norm"]
+
+    def _chooser(self) -> Any:
+        sampler = self.policy.sampler()
+
+        def play(turns: Sequence[Turn]) -> list[Reply]:
+            pairs = zip(sampler.options(turns), self.script(turns), strict=True)
+            return [options.reply(options.trie.spellings.index(tuple(tokens))) for options, tokens in pairs]
+
+        return play
+
+    def _writer(self) -> Any:
+        config, policy = self.config, self.policy
+        engine = ScriptedEngine(
+            policy.network, policy.decoding, max_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
+        )
+        sampler = policy.sampler(engine)
+
+        def play(turns: Sequence[Turn]) -> list[Reply]:
+            engine.scripts = {np.random.default_rng(0): iter(tokens) for tokens in self.script(turns)}
+            return sampler([Turn(t.observation, t.info, rng) for t, rng in zip(turns, engine.scripts, strict=True)])
+
+        return play
+
+
+class ScriptedEngine(LocalEngine):
+    scripts: dict[np.random.Generator, Any]  # The tokens that are left to say, by the stream of their request.
+
+    def draw(self, log_probs: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+        return super().draw(log_probs, requests).new_tensor([next(self.scripts[request.rng]) for request in requests])

@@ -1,0 +1,220 @@
+"""Times whole iterations, rollout and update, against the plain loop and against TRL.
+
+Each side has a process of its own, and they take turns. ALFWorld needs its games, and TRL the extra `trl`; a
+comparison that lacks them is left out, and its ratio is null. The last line is JSON.
+"""
+
+import json
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from statistics import median
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+import tyro
+from transformers import Qwen2Config, Qwen2ForCausalLM
+from transformers.utils import logging
+
+from baselines import PlainLoop, Trl
+from replay import WORDS, Ours
+from tjpo_gym.agents import TrainConfig, warm_start
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.hardware import choose_device
+from tjpo_gym.agents.packing import Query, Row
+from tjpo_gym.agents.pretrained import load_pretrained
+from tjpo_gym.agents.tiny_model import train_tokenizer
+from tjpo_gym.errors import InputError
+from tjpo_gym.hashing import fingerprint
+from tjpo_gym.scripts.presets import PRESETS
+
+RANDOM_QWEN = "random-qwen"
+QWEN_SHAPE = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool = False
+    """One repeat of smaller iterations. Short episodes have more in common, which favours us on ALFWorld."""
+    recipe: bool = False
+    """Instead, time our side alone on one iteration of sokoban-llm and of alfworld-llm, at full size."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A name or folder; or random-qwen, which has Qwen2.5-1.5B's shape and needs no download."""
+    device: str = "auto"
+    repeats: int = 3
+    only: tuple[str, ...] = ()
+    """Keys of the comparisons to run. By default, all."""
+
+
+class Timing(NamedTuple):
+    seconds: float
+    flops: float
+    peak_gb: float
+    grad_norm: float
+    episodes: str  # A fingerprint.
+    steps: int
+    distinct_tokens: float | None
+
+
+def workloads(options: Options) -> dict[str, TrainConfig]:
+    """The presets' own prompts and loss settings, at a size that the plain loop gets through on a CPU."""
+    smol, sokoban, alfworld = (PRESETS[name][1] for name in ("sokoban-smol", "sokoban-llm", "alfworld-llm"))
+    common: dict[str, Any] = {"model": options.model, "device": options.device, "schedule": "constant"}
+    if options.recipe:
+        return {"sokoban": replace(sokoban, **common), "alfworld": replace(alfworld, **common)}
+    on_cpu = choose_device(replace(smol, **common)).type == "cpu"
+    common |= {"precision": "fp32", "token_budget": 1024} if on_cpu else {"precision": "bf16", "token_budget": 8192}
+    common |= {"gradient_checkpointing": False, "max_reply_tokens": 32}
+    grpo: dict[str, Any] = {"base_advantage": "grpo", "kl_weight": 0.0, "entropy_weight": 0.0, "dual_clip": None}
+    return {
+        "sokoban_vs_plain": replace(smol, groups=2 if options.quick else 4, **common),
+        "alfworld_vs_plain": replace(
+            alfworld, groups=1, env_kwargs={"max_steps": 3 if options.quick else 10}, **common
+        ),
+        "vs_trl": replace(sokoban, groups=2 if options.quick else 4, env_kwargs={"max_steps": 1}, **common | grpo),
+    }
+
+
+class Worker:
+    """One side of a comparison, in its own process."""
+
+    side: Any
+    flops = 0.0
+
+    @classmethod
+    def start(cls, name: str, config: TrainConfig) -> None:
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        model, tokenizer = random_qwen(config) if config.model == RANDOM_QWEN else load_pretrained(str(config.model))
+        model.to(choose_device(config))
+        cls.count_flops_of(model)
+        # An untimed pass, which pages in the weights and the kernels.
+        model(input_ids=torch.zeros((2, 64), dtype=torch.long, device=model.device)).logits.sum().backward()
+        model.zero_grad()
+        if name == "plain":
+            cls.side = PlainLoop(model, tokenizer, config, pass_tokens=max(2048, config.token_budget))
+        else:
+            cls.side = (Ours if name == "ours" else Trl)(model, tokenizer, config)
+
+    @classmethod
+    def count_flops_of(cls, model: Any) -> None:
+        """Matrix products only, padding included. A backward pass counts as two forward ones."""
+        head, shape = model.get_output_embeddings(), model.config
+        weights = sum(p.numel() for p in model.base_model.parameters()) - model.get_input_embeddings().weight.numel()
+
+        def add(products: float) -> None:
+            cls.flops += 2 * products * (3 if torch.is_grad_enabled() else 1)
+
+        def count_layers(_: Any, arguments: Any, inputs: dict[str, Any]) -> None:
+            tokens, mask = inputs["input_ids"], inputs.get("attention_mask")
+            keys = (tokens if mask is None else mask).shape[-1]
+            add(tokens.numel() * (weights + 2 * shape.num_hidden_layers * shape.hidden_size * keys))
+
+        model.base_model.register_forward_pre_hook(count_layers, with_kwargs=True)
+        head.register_forward_hook(lambda _, arguments, logits: add(logits.numel() * shape.hidden_size))
+
+    @classmethod
+    def time(cls, tasks: range) -> Timing:
+        side, cls.flops, started = cls.side, 0.0, perf_counter()
+        groups, grad_norm = side.iterate(tasks)  # The norm has come from the device, so its work is done.
+        seconds = side.marks[-1] - side.marks[-2] if isinstance(side, Trl) else perf_counter() - started
+        steps = [step for group in groups for episode in group.episodes for step in episode.steps]
+        if not all(step.command for step in steps):
+            raise RuntimeError("a scripted reply did not parse")
+        if side.model.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated()
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        distinct = distinct_share([step.extra.choice for step in steps]) if isinstance(side, Ours) else None
+        played = fingerprint(repr([(step.action, step.observation) for step in steps]))
+        return Timing(seconds, cls.flops, peak / 1e9, grad_norm, played, len(steps), distinct)
+
+
+def distinct_share(choices: list[Any]) -> float:
+    """Of all tokens, those that no earlier step has with the same tokens before them."""
+    sequences = [choice.prompt + choice.tokens for choice in choices]
+    return len(Row(Query(sequence, [()]) for sequence in sorted(set(sequences))).tokens) / sum(map(len, sequences))
+
+
+def random_qwen(config: TrainConfig) -> tuple[Any, Any]:
+    examples = warm_start.gather_examples(replace(config, warm_start_tasks=50), Environments(config, None, None))
+    tokenizer = train_tokenizer([*warm_start.texts_of(examples), " " + " ".join(WORDS), "<think></think>"])
+    tokenizer.add_special_tokens({"eos_token": "<end>", "pad_token": "<end>"})
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    torch.manual_seed(0)
+    return Qwen2ForCausalLM(Qwen2Config(**QWEN_SHAPE, eos_token_id=tokenizer.eos_token_id)), tokenizer
+
+
+def measure(config: TrainConfig, sides: list[str], repeats: int) -> dict[str, list[Timing]]:
+    timings: dict[str, list[Timing]] = {side: [] for side in sides}
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        workers = {side: stack.enter_context(ProcessPoolExecutor(1, context)) for side in sides}
+        for side, worker in workers.items():
+            worker.submit(Worker.start, side, config).result()
+        for repeat in range(repeats):
+            for side, worker in workers.items():
+                tasks = range(repeat * config.groups, (repeat + 1) * config.groups)
+                timing = worker.submit(Worker.time, tasks).result()
+                timings[side].append(timing)
+                print(
+                    f"  {side:5} {timing.steps:4} steps {timing.seconds:7.1f} s {timing.flops / 1e12:7.2f} TFLOP "
+                    f"{timing.peak_gb:5.1f} GB, gradient norm {timing.grad_norm:.4f}",
+                    flush=True,
+                )
+    return timings
+
+
+def compare(ours: list[Timing], theirs: list[Timing]) -> float:
+    pairs = list(zip(ours, theirs, strict=True))
+    if any(our.episodes != their.episodes for our, their in pairs):
+        raise RuntimeError("the two sides played different episodes")
+    ratios = [their.seconds / our.seconds for our, their in pairs]
+    predicted = [their.flops / our.flops for our, their in pairs]
+    reached = median(ratio / count for ratio, count in zip(ratios, predicted, strict=True))
+    print(
+        f"  {median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f}); "
+        f"the FLOPs predict {median(predicted):.2f}, of which {reached:.0%} is reached; "
+        f"{ours[-1].peak_gb / theirs[-1].peak_gb:.2f} of the memory; "
+        f"{median(timing.distinct_tokens or 0 for timing in ours):.0%} of the tokens are distinct"
+    )
+    return round(median(ratios), 2)
+
+
+def main(options: Options) -> None:
+    results: dict[str, float | None] = {}
+    for key, config in workloads(options).items():
+        results[key], baseline = None, "trl" if key == "vs_trl" else "plain"
+        if options.only and key not in options.only:
+            continue
+        print(key, flush=True)
+        try:
+            Environments(config, None, None)
+            if baseline == "trl" and not find_spec("trl"):
+                raise InputError("TRL is not installed; it comes with the extra `trl`.")
+        except InputError as error:
+            print(f"  left out: {error}")
+            continue
+        if options.recipe:
+            results[key] = round(measure(config, ["ours"], 1)["ours"][0].seconds, 1)
+        else:
+            results[key] = compare(
+                *measure(config, ["ours", baseline], 1 if options.quick else options.repeats).values()
+            )
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options, description=__doc__))

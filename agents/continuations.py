@@ -9,6 +9,7 @@ from transformers import Cache, DynamicLayer
 
 from tjpo_gym.agents.network import Network, Stem
 from tjpo_gym.agents.packing import Query
+from tjpo_gym.agents.thin_products import fp32_cpu_layers, thin_products
 from tjpo_gym.agents.trie import Tokens
 
 
@@ -27,6 +28,7 @@ class SharedPrompts:
 
     def __init__(self, network: Network, prompts: Sequence[Tokens], stem: Stem, max_tokens: int) -> None:
         self._network, self._replies = network, list(range(len(prompts)))
+        self._layers = fp32_cpu_layers(network.model)
         self._filled = max(map(len, prompts))
         self._starts = [self._filled - len(prompt) for prompt in prompts]
         replies_to = defaultdict(list)
@@ -60,13 +62,15 @@ class SharedPrompts:
         self._filled += 1
         device = self._block.device
         starts = torch.tensor([[self._starts[reply]] for reply in self._replies], device=device)
-        output = self._network(
-            input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
-            position_ids=self._filled - 1 - starts,
-            attention_mask=self._network.additive_mask((torch.arange(self._filled, device=device) >= starts)[:, None]),
-            cache=Cache(layers=[_InPlace(layer) for layer in self._block[:, :, : len(tokens), :, : self._filled]]),
-            use_cache=True,
-        )
+        visible = torch.arange(self._filled, device=device) >= starts
+        with thin_products(self._layers, len(tokens)):
+            output = self._network(
+                input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
+                position_ids=self._filled - 1 - starts,
+                attention_mask=self._network.additive_mask(visible[:, None]),
+                cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
+                use_cache=True,
+            )
         return list(self._replies), output.logits[:, -1]
 
 

@@ -23,6 +23,8 @@ def load_pretrained(
     # An adapter records where its base came from, and must find it from any working folder.
     source = str(Path(name).resolve()) if Path(name).is_dir() else name
     try:
+        if not Path(name).is_dir() and (Path(name).exists() or name.count("/") > 1 or name.startswith(("/", "."))):
+            raise ValueError("there is no folder of that name.")
         is_adapter = find_adapter_config_file(source) is not None
         model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)

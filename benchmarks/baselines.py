@@ -139,7 +139,7 @@ class Trl(Side):
             output_dir=self._folder.name,
             use_cpu=model.device.type == "cpu",
             bf16=config.precision == "bf16",
-            gradient_checkpointing=config.gradient_checkpointing,
+            activation_checkpointing=config.gradient_checkpointing,
             num_generations=config.group_size,
             per_device_train_batch_size=config.group_size,
             gradient_accumulation_steps=config.groups,

@@ -36,7 +36,11 @@ def random_model(architecture="llama"):
     model_type, shape = ARCHITECTURES[architecture]
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer) + 2, bos_token_id=0, eos_token_id=0, **shape)
-    return AutoModelForCausalLM.from_config(config).to(DEVICE), tokenizer
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # They start at 0, where leaving one out would not show.
+            parameter.data.normal_(std=0.1)
+    return model.to(DEVICE), tokenizer
 
 
 def settings(**changes):

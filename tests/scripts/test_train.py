@@ -143,7 +143,7 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --dual-clip 1", "dual_clip must be above 1"),
         ("train sokoban-tiny --minibatch-size 0", "minibatch_size must be a whole number of at least 1"),
         ("train sokoban-tiny --trackers mlflow", "mlflow"),
-        ("train sokoban-tiny --model ./missing/folder", "is no causal language model"),
+        ("train sokoban-tiny --model ./missing/folder", "can be loaded: there is no folder of that name"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing_behind(arguments, message, capsys):

@@ -64,7 +64,8 @@ class ConstrainedPolicy(LanguagePolicy):
         for row_of, log_probs in self._forward(node for taken in decisions for node, _ in taken):
             indices = [index for prompt in dict.fromkeys(prompt for prompt, _ in row_of) for index in by_prompt[prompt]]
             rows, options = torch.tensor([(row_of[node], option) for i in indices for node, option in decisions[i]]).T
-            yield Scores(indices, log_probs[rows, options], entropies_of(log_probs, entropy)[rows])
+            entropies = entropies_of(log_probs)[rows] if entropy else log_probs.new_zeros(len(rows))
+            yield Scores(indices, log_probs[rows, options], entropies)
 
     def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Pick | None:
         if command not in commands:

@@ -93,9 +93,13 @@ class PromptByPrompt:
     """For any other model: the replies to one prompt, which need no padding, with the model's own cache."""
 
     def __init__(self, network: Network, prompt: Tokens, count: int) -> None:
-        self._network, self._cache = network, None
-        self._unread = torch.tensor([prompt] * count, device=network.model.device)
-        self.first_logits = self._read()
+        self._network = network
+        self._cache: Cache | None = None
+        self._unread = torch.tensor([prompt], device=network.model.device)
+        copies = self._unread.new_zeros(count)
+        self.first_logits, self._unread = self._read()[copies], self._unread[copies]
+        if self._cache is not None:
+            self._cache.reorder_cache(copies)  # What beam search uses, so every kind of cache has it.
 
     def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
         # Not every kind of cache can drop a row, so finished replies get a filler.

@@ -39,7 +39,7 @@ class Environments:
             self.descriptor = _choose_descriptor(config, self.descriptors)
             self.eval_split = optional_attribute(eval_env, "split")
             self.held_out = make_eval_env is not None or self.eval_split != optional_attribute(env, "split")
-            self._wrap(env).reset(seed=0)
+            self.first_turn = self._wrap(env).reset(seed=0)
             seeds = [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
             tasks = optional_attribute(eval_env, "task_ids", seeds)
             count = min(config.eval_tasks, len(tasks))

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tjpo_gym.agents.engine import Engine, LocalEngine, Request
 from tjpo_gym.agents.network import Network, Place
@@ -15,6 +16,8 @@ from tjpo_gym.agents.prompts import PromptEncoder
 from tjpo_gym.agents.trie import Tokens
 from tjpo_gym.conventions import ACTION_END, command_in, format_reply
 from tjpo_gym.records import Policy, Reply, Turn
+
+_LOGITS_AT_ONCE = 2**25
 
 
 class Written(NamedTuple):
@@ -61,15 +64,22 @@ class FreeTextPolicy(LanguagePolicy):
             yield Scores(indices, *self._scores(self.network.forward(rows, list(places))[0], sources, targets, entropy))
 
     def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Written:
-        tokens = self.tokenizer.encode(format_reply(command), add_special_tokens=False)
-        return Written(self.encode(prompt), tuple(tokens))
+        prompt_tokens = self.encode(prompt)
+        reply = "</think>" * self._opens_thought(prompt_tokens) + format_reply(command)
+        return Written(prompt_tokens, tuple(self.tokenizer.encode(reply, add_special_tokens=False)))
 
     def _scores(
         self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         # Apart from `score`, whose frame would keep tensors of the vocabulary's size alive into the next pass.
-        log_probs = (logits.float() / self.decoding.temperature).log_softmax(dim=1)
-        return log_probs[sources, targets], entropies_of(log_probs, entropy)[sources]
+        measure = partial(_normalizers_and_entropies, temperature=self.decoding.temperature, entropy=entropy)
+        parts = logits.split(max(1, _LOGITS_AT_ONCE // logits.shape[1]))
+        # Each part's softmax is made again in the backward pass. Kept, they would be several fp32 copies of the logits.
+        measured = [
+            checkpoint(measure, part, use_reentrant=False) if len(parts) > 1 else measure(part) for part in parts
+        ]
+        normalizers, entropies = torch.cat(measured)[sources].T
+        return logits[sources, targets].float() / self.decoding.temperature - normalizers, entropies
 
     def _reply(self, engine: Engine, turns: Sequence[Turn]) -> list[Reply]:
         prompts = [self.encode(turn.observation) for turn in turns]
@@ -78,10 +88,7 @@ class FreeTextPolicy(LanguagePolicy):
             for prompt, turn in zip(prompts, turns, strict=True)
         ]
         return [
-            Reply(
-                self._text(tokens[:-1] if tokens[-1] in self._unspoken else tokens),
-                Sample(Written(prompt, tokens), log_probs),
-            )
+            Reply(self._said(prompt, tokens), Sample(Written(prompt, tokens), log_probs))
             for prompt, (tokens, log_probs) in zip(prompts, engine.complete(requests), strict=True)
         ]
 
@@ -89,10 +96,22 @@ class FreeTextPolicy(LanguagePolicy):
         """An action that is only mentioned in a thought does not end the reply."""
         if tokens[-1] in self._end_tokens:
             return True
-        if not self._may_close(tokens[-1]):
-            return False
-        opened = "<think>" if self._text(prompt[-8:]).rstrip().endswith("<think>") else ""  # By the chat template.
-        return bool(command_in(opened + self._text(tokens)))
+        return self._may_close(tokens[-1]) and bool(command_in(self._said(prompt, tokens)))
+
+    def _said(self, prompt: Tokens, tokens: Sequence[int]) -> str:
+        spoken = self._text(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
+        return "<think>" * self._opens_thought(prompt) + spoken
+
+    def _opens_thought(self, prompt: Tokens) -> bool:
+        """Some chat templates do. `ParseAction` must then see the tag, or it acts on an unfinished thought."""
+        return self._text(prompt[-12:]).rstrip().endswith("<think>")
 
     def _text(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+
+def _normalizers_and_entropies(logits: torch.Tensor, *, temperature: float, entropy: bool) -> torch.Tensor:
+    scaled = logits.float() / temperature
+    normalizers = scaled.logsumexp(dim=1)
+    entropies = entropies_of(scaled - normalizers[:, None]) if entropy else torch.zeros_like(normalizers)
+    return torch.stack([normalizers, entropies], dim=1)

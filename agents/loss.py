@@ -11,6 +11,8 @@ from tjpo_gym.agents.policy import Choice, LanguagePolicy, Sample
 
 # In float32, sampler and trainer agree far better than this. In bf16 they do not.
 LARGE_GAP = 1e-3
+# As in verl, on which GiGPO runs. Without it, one token that has become very unlikely would take over the update.
+_MOST_KL = 10.0
 
 
 @dataclass(slots=True)
@@ -63,7 +65,9 @@ def backward_loss(
         measures = {"tokens": torch.ones_like(old), "gap": gaps, "clipped": (ratios - 1).abs() > config.clip}
         if config.kl_weight:
             log_ratios = log_probs.new_tensor([value for row in scored for value in row.reference]) - log_probs
-            measures["kl"] = log_ratios.exp() - log_ratios - 1
+            # The first cap keeps exp() finite, since infinity would turn the second one's zero gradient into NaN.
+            log_ratios = log_ratios.clamp(max=_MOST_KL)
+            measures["kl"] = (log_ratios.exp() - log_ratios - 1).clamp(max=_MOST_KL)
             objective = objective - config.kl_weight * counts * measures["kl"]
         loss = -objective.sum() / tokens
         loss.backward()

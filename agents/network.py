@@ -43,7 +43,8 @@ class Network:
     def __init__(self, model: PreTrainedModel, *, token_budget: int = 4096, bf16: bool = False) -> None:
         self.model = model.eval()  # Also while it learns: dropout would score another distribution than was sampled.
         self.config = model.config.get_text_config()
-        self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        self.context: int | None = next(filter(None, limits), None)
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self.tokens_run = 0
         weights = model.num_parameters(exclude_embeddings=True)

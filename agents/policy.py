@@ -88,5 +88,5 @@ def require_finite(log_probs: torch.Tensor) -> None:
         raise FloatingPointError("the model's output is not finite; lower the learning rate.")
 
 
-def entropies_of(log_probs: torch.Tensor, wanted: bool) -> torch.Tensor:
-    return -(log_probs.exp() * log_probs).sum(dim=1) if wanted else log_probs.new_zeros(len(log_probs))
+def entropies_of(log_probs: torch.Tensor) -> torch.Tensor:
+    return -(log_probs.exp() * log_probs).sum(dim=1)

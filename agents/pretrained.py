@@ -18,20 +18,19 @@ def load_pretrained(
     name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0
 ) -> tuple[Any, PreTrainedTokenizerBase]:
     """The model, with a new adapter if `lora_rank` asks for one. A saved adapter is trained further."""
-    # A small update is lost in a bf16 weight, so only those that LoRA freezes are kept in it.
-    options = {"dtype": torch.bfloat16 if bf16 and lora_rank else torch.float32, "trust_remote_code": False}
     # An adapter records where its base came from, and must find it from any working folder.
     source = str(Path(name).resolve()) if Path(name).is_dir() else name
     try:
         if not Path(name).is_dir() and (Path(name).exists() or name.count("/") > 1 or name.startswith(("/", "."))):
             raise ValueError("there is no folder of that name.")
         is_adapter = find_adapter_config_file(source) is not None
+        # A small update is lost in a bf16 weight, so only those that LoRA freezes are kept in it.
+        dtype = torch.bfloat16 if bf16 and (lora_rank or is_adapter) else torch.float32
+        options = {"dtype": dtype, "trust_remote_code": False}
         model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("its tokenizer files are missing.")
-        if tokenizer.vocab_size > model.get_input_embeddings().num_embeddings:
-            raise ValueError("its tokenizer has more tokens than the model has embeddings.")
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         if is_out_of_memory(error):
             raise

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.trie import Tokens
@@ -12,12 +13,13 @@ from tjpo_gym.errors import InputError
 class PromptEncoder:
     """Holds prompts to `limit` tokens, chat template included."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, limit: int | None = None) -> None:
-        self.tokenizer, self._limit = tokenizer, limit
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, limit: int | None, embeddings: int) -> None:
+        self.tokenizer, self._limit, self._embeddings = tokenizer, limit, embeddings
         self._tokens = lru_cache(maxsize=4096)(self._tokenize)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PromptEncoder, (self.tokenizer, self._limit)  # Workers get it without the cache, which has no pickle.
+        # Workers get it without the cache, which has no pickle.
+        return PromptEncoder, (self.tokenizer, self._limit, self._embeddings)
 
     def __call__(self, prompt: str) -> Tokens:
         tokens = self._tokens(prompt)
@@ -28,6 +30,9 @@ class PromptEncoder:
                 f"a prompt takes {len(tokens)} tokens without any history, and only {self._limit} are allowed; "
                 "use a shorter prompt, or raise max_prompt_tokens as far as the model's context holds it and the reply."
             )
+        if max(tokens) >= self._embeddings:
+            stray = self.tokenizer.decode([max(tokens)])
+            raise InputError(f"the model has no embedding for {stray!r}; its tokenizer does not fit it.")
         return tokens
 
     def fits(self, prompt: str) -> bool:
@@ -37,7 +42,10 @@ class PromptEncoder:
         tokens: Any
         if self.tokenizer.chat_template:
             message = [{"role": "user", "content": prompt}]
-            tokens = self.tokenizer.apply_chat_template(message, add_generation_prompt=True, return_dict=False)
+            try:
+                tokens = self.tokenizer.apply_chat_template(message, add_generation_prompt=True, return_dict=False)
+            except TemplateError as error:
+                raise InputError(f"the model's chat template does not take a single user message: {error}") from error
         else:
             tokens = self.tokenizer.encode(prompt)
         return tuple(tokens)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from textwrap import indent
@@ -38,7 +39,7 @@ def check_available(config: TrainConfig) -> None:
         raise InputError(f"{folder} is not empty and holds no run; give --out a new or empty folder.")
     if not config.overwrite:
         raise InputError(f"{folder} already holds a run; give --out another folder, or pass --overwrite to replace it.")
-    if config.model and Path(config.model).resolve().is_relative_to((folder / MODEL).resolve()):
+    if any(source.resolve().is_relative_to((folder / MODEL).resolve()) for source in _sources(config.model)):
         raise InputError(
             f"replacing {folder} would delete the model that this run starts from; give --out another folder."
         )
@@ -128,6 +129,14 @@ def _episode_record(episode: Episode, rollout: int) -> dict[str, Any]:
             for step in episode.steps
         ],
     }
+
+
+def _sources(model: str | None) -> Iterator[Path]:
+    """The model's folder and, if that holds an adapter, the folder of its base."""
+    if model:
+        yield Path(model)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Loading it reports what is wrong with it.
+            yield Path(json.loads(Path(model, "adapter_config.json").read_bytes())["base_model_name_or_path"])
 
 
 def _new_folder() -> Path:

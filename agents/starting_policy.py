@@ -13,6 +13,7 @@ from tjpo_gym.agents.free_text import FreeTextPolicy
 from tjpo_gym.agents.network import Network
 from tjpo_gym.agents.policy import Choice, LanguagePolicy
 from tjpo_gym.agents.prompts import PromptEncoder
+from tjpo_gym.conventions import admissible_actions
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 
@@ -33,6 +34,11 @@ def starting_policy(
         model, tokenizer = tiny_model.build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
     policy = make_policy(model.to(device), tokenizer, config)
     environments.fits = policy.encode.fits
+    # What would fail at the first step fails now, before a run folder has been replaced.
+    prompt, info = environments.first_turn
+    policy.encode(prompt)
+    if isinstance(policy, ConstrainedPolicy):
+        policy.trie(admissible_actions(info))
     if not config.warm_start_steps:
         return policy, []
     # The tiny model's examples are older than its tokenizer, so their history has not been cut to fit.
@@ -45,7 +51,9 @@ def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainCon
     if config.gradient_checkpointing:
         pretrained.checkpoint_layers(model)
     network = Network(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
-    encode = PromptEncoder(tokenizer, _prompt_limit(config, network.context))
+    encode = PromptEncoder(
+        tokenizer, _prompt_limit(config, network.context), model.get_input_embeddings().num_embeddings
+    )
     if config.replies == "constrained":
         return ConstrainedPolicy(network, encode)
     return FreeTextPolicy(

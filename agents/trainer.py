@@ -52,21 +52,23 @@ def train(
         size, device = policy.model.num_parameters(), team.device if team.size == 1 else f"{team.size} processes"
         tqdm.write(f"{method}: {config.env}, {size:,} parameters on {device}, run folder {folder}")
 
-    earlier = {}
+    earlier, last = {}, None
     with closing(monitor.Monitor(config, folder)) if team.leads else nullcontext() as log:
-        if to_imitate:
-            if config.model:
-                earlier["before_warm_start"], _ = _evaluate(policy, config, environments, team)
-            with memory_advice("updating"):
-                warm_start.imitate(policy, to_imitate, config, team)
-        if config.iterations:
-            earlier["before_rl"], _ = _evaluate(policy, config, environments, team)
-            _reinforce(policy, config, environments, team, advantage, log)
-    if team.leads:
-        policy.model.save_pretrained(folder / run_folder.MODEL)
-        policy.tokenizer.save_pretrained(folder / run_folder.MODEL)
+        if to_imitate and config.model:
+            earlier["before_warm_start"], _ = _evaluate(policy, config, environments, team)
+        try:
+            if to_imitate:
+                with memory_advice("updating"):
+                    warm_start.imitate(policy, to_imitate, config, team)
+            if config.iterations:
+                earlier["before_rl"], _ = _evaluate(policy, config, environments, team)
+                last = _reinforce(policy, config, environments, team, advantage, log)
+        finally:  # An error or Ctrl-C should not lose hours of training.
+            if team.leads:
+                policy.model.save_pretrained(folder / run_folder.MODEL)
+                policy.tokenizer.save_pretrained(folder / run_folder.MODEL)
 
-    after, groups = _evaluate(policy, config, environments, team)
+    after, groups = last or _evaluate(policy, config, environments, team)
     earlier.setdefault("before_rl", after)
     settings = {
         "method": method,
@@ -87,7 +89,8 @@ def _reinforce(
     team: Team,
     advantage: Estimator | None,
     log: monitor.Monitor | None,
-) -> None:
+) -> tuple[dict[str, Any], list[Group]] | None:
+    """Returns the last iteration's evaluation, if it had one."""
     policy = policy.decoded_with(Decoding(temperature=config.temperature))
     descriptor = environments.descriptor
     with memory_advice("updating"):
@@ -116,12 +119,13 @@ def _reinforce(
                 "seconds": perf_counter() - started,
             }
             line |= monitor.work_metrics(line, team.total(Counter(run=policy.network.tokens_run))["run"], config)
-            if config.eval_every and (iteration + 1) % config.eval_every == 0:
-                summary, _ = _evaluate(policy, config, environments, team)
-                line |= monitor.evaluation_metrics(summary, descriptor) | {"eval_seconds": perf_counter() - updated}
+            is_due = config.eval_every and (iteration + 1) % config.eval_every == 0
+            if latest := _evaluate(policy, config, environments, team) if is_due else None:
+                line |= monitor.evaluation_metrics(latest[0], descriptor) | {"eval_seconds": perf_counter() - updated}
             if log:
                 log.record(line, groups)
             progress.set_postfix({name: f"{line[name] or 0:.3f}" for name in ("success", "diversity")}, refresh=False)
+    return latest
 
 
 def _evaluate(

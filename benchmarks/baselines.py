@@ -97,7 +97,9 @@ class PlainLoop(Side):
             if self.reference is not None:
                 with torch.no_grad():
                     at_start = self._score(self.reference, part)[0]
-                gains = gains - config.kl_weight * ((at_start - log_probs).exp() - (at_start - log_probs) - 1)
+                gains = gains - config.kl_weight * ((at_start - log_probs).exp() - (at_start - log_probs) - 1).clamp(
+                    max=10
+                )
             (-(gains + config.entropy_weight * entropies).sum() / tokens).backward()
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), config.max_grad_norm)
         self.adam.step()

@@ -87,7 +87,7 @@ def ppo_loss(policy, reference, rows, config):
             gain = min(ratio * advantage, ratio.clamp(1 - config.clip, 1 + config.clip) * advantage)
             if advantage < 0 and config.dual_clip:
                 gain = max(gain, config.dual_clip * advantage)
-            kl = (start - log_prob).exp() - (start - log_prob) - 1
+            kl = ((start - log_prob).exp() - (start - log_prob) - 1).clamp(max=10)
             terms.append(gain + config.entropy_weight * entropy - config.kl_weight * kl)
     return -torch.stack(terms).mean()
 

@@ -22,6 +22,7 @@ from tjpo_gym.agents.engine import Completion, LocalEngine, Request
 from tjpo_gym.agents.free_text import Written
 from tjpo_gym.agents.policy import Decoding
 from tjpo_gym.agents.starting_policy import make_policy
+from tjpo_gym.conventions import command_in
 
 
 def turns(prompts, count=1):
@@ -65,7 +66,9 @@ def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining)
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("changes", [{}, {"token_budget": 16, "gradient_checkpointing": True}], ids=["whole", "cut"])
-def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, changes):
+def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, changes, monkeypatch):
+    if changes:
+        monkeypatch.setattr("tjpo_gym.agents.free_text._LOGITS_AT_ONCE", 700)
     policy = random_policy(architecture, replies="free", temperature=0.7, **changes)
     replies = [(5,), (6,), (5, 6, 7), (5, 6, 8), (5, 9, 7, 7), (5, 6, 7)]
     cases = [(prompt, tokens) for prompt in (PROMPTS[2], *ALIKE[:2]) for tokens in replies]
@@ -123,7 +126,14 @@ def test_replies_share_their_prompt_in_the_update_and_logits_are_made_only_for_t
 def test_a_reply_ends_with_its_first_action_outside_a_thought(prompt, said, rest):
     policy = random_policy(replies="free")
     (reply,) = policy.sampler(Recital(policy.tokenizer.encode(said + rest)))(turns([prompt]))
-    assert reply.text == said
+    assert reply.text == "<think>" * ("<think>" in prompt) + said
+
+
+def test_a_thought_that_the_template_opened_must_be_closed_before_an_action_counts():
+    policy = random_policy(replies="free")
+    (reply,) = policy.sampler(Recital(policy.tokenizer.encode("Or <action>go</action>? No")))(turns(["Hm <think>"]))
+    assert command_in(reply.text) == ""
+    assert policy.tokenizer.decode(policy.choice_of("Hm <think>", (), "go").tokens) == "</think><action>go</action>"
 
 
 @pytest.mark.parametrize("end", ["<end>", "<stop>"])

@@ -8,6 +8,7 @@ import torch
 from plain import ALIKE, COMMANDS, DEVICE, ppo_loss, random_policy, settings, take_gradient, watch_passes
 from tjpo_gym import Turn
 from tjpo_gym.agents.learner import Learner
+from tjpo_gym.agents.loss import MergedRow, backward_loss
 from tjpo_gym.agents.optimizer import Optimizer
 from tjpo_gym.agents.policy import Sample
 from tjpo_gym.agents.pretrained import load_pretrained
@@ -131,6 +132,15 @@ def test_bf16_keeps_fp32_weights_and_gives_nearly_the_same_gradient(architecture
     assert 1e-4 < learner_of(random_policy(architecture, replies="free")).learn(steps)["sampler_gap"] < 0.2
     assert {parameter.dtype for parameter in low.model.parameters()} == {torch.float32}
     assert torch.cosine_similarity(*gradients, dim=0) > 0.98
+
+
+@pytest.mark.parametrize("excess", [5.0, 200.0])
+def test_a_token_that_has_become_very_unlikely_cannot_take_over_the_update(excess):
+    policy, config = random_policy(), settings(kl_weight=1.0)
+    choice, old = sampled_steps(policy, False)[0][0][0]
+    row = MergedRow(choice, old, reference=[value + excess for value in old], count=1)
+    assert backward_loss(policy, [row], config, tokens=len(old), on_policy=True)["loss"] == pytest.approx(10)
+    assert take_gradient(policy.model).norm() == 0
 
 
 def test_a_batch_of_ties_costs_nothing():

@@ -48,6 +48,30 @@ def test_a_saved_adapter_is_trained_further_at_its_own_rank(small_model, tmp_pat
     assert (first / "adapter_model.safetensors").read_bytes() != (second / "adapter_model.safetensors").read_bytes()
     with pytest.raises(ValueError, match="rank is not 4"):
         load_pretrained(str(first), lora_rank=4)
+    weights = load_pretrained(str(first), bf16=True)[0].parameters()
+    assert {(w.requires_grad, w.dtype) for w in weights} == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"max_prompt_tokens": 2}, "max_prompt_tokens"), ({"model": "adapter/model"}, "would delete the model")],
+)
+def test_a_run_is_not_replaced_by_one_that_cannot_work(small_model, tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(tmp_path)
+    short_run(str(short_run(small_model, Path("base")) / "model"), Path("adapter"), lora_rank=2)
+    with pytest.raises(ValueError, match=message):
+        short_run(changes.pop("model", small_model), Path("base"), overwrite=True, **changes)
+    assert Path("base/model/model.safetensors").exists()
+
+
+def test_a_tokenizer_that_does_not_suit_is_named():
+    model, tokenizer = random_model()
+    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
+    with pytest.raises(ValueError, match="no embedding for '<c>'"):
+        make_policy(model, tokenizer, settings()).encode("Hm<c>")
+    tokenizer.chat_template = "{{ raise_exception('A system message is needed.') }}"
+    with pytest.raises(ValueError, match=r"chat template .* A system message is needed"):
+        make_policy(model, tokenizer, settings()).encode("Hm")
 
 
 def test_a_whole_trained_model_loads_with_transformers_and_keeps_its_chat_template(small_model, tmp_path):

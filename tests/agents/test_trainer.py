@@ -160,7 +160,8 @@ def test_a_prompt_budget_leaves_out_history(run, baseline, changes):
 def test_periodic_evaluations_are_in_the_metrics_and_change_nothing(run, baseline):
     folder = run(eval_every=2)
     assert "eval_success" not in metrics(folder)[0]
-    assert metrics(folder)[1]["eval_success"] == evaluation(folder)["success"]
+    assert metrics(folder)[1]["eval_success"] == evaluation(baseline)["success"]
+    assert (folder / "episodes.jsonl").read_bytes() == (baseline / "episodes.jsonl").read_bytes()
     assert weights(folder) == weights(baseline)
 
 
@@ -169,6 +170,20 @@ def test_penalties_act_in_the_evaluation_alone(run, penalty):
     plain, penalized = (run(replies="free", max_reply_tokens=8, eval_tasks=2, **more) for more in ({}, penalty))
     assert weights(penalized) == weights(plain)
     assert (penalized / "episodes.jsonl").read_bytes() != (plain / "episodes.jsonl").read_bytes()
+
+
+def test_an_interrupted_run_keeps_what_it_has_learned(run, tmp_path):
+    def interrupted_in_the_second_iteration(group):
+        if (tmp_path / "metrics.jsonl").read_bytes():
+            raise KeyboardInterrupt
+        return ones(group)
+
+    def ones(group):
+        return [[1.0] * len(episode.steps) for episode in group.episodes]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupted_in_the_second_iteration, out=tmp_path, schedule="constant")
+    assert weights(tmp_path) == weights(run(ones, iterations=1, schedule="constant"))
 
 
 def test_the_shares_of_warm_start_and_rl_are_recorded_apart(run, baseline):

@@ -72,7 +72,7 @@ PRESETS = {
         ),
     ),
     "sokoban-smol": (
-        "SmolLM2-135M-Instruct on 6 x 6 Sokoban, choosing among the moves: half an hour on a CPU.",
+        "SmolLM2-135M-Instruct on 6 x 6 Sokoban, choosing among the moves: about 20 minutes on a CPU.",
         TrainConfig(
             env="tjpo_gym/Sokoban-v0",
             env_kwargs={"outer_wall": False},

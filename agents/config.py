@@ -58,6 +58,10 @@ class TrainConfig:
     """Which of the environment's descriptors the credit uses. By default, its first."""
     functional: Literal["pairwise", "determinantal"] = "pairwise"
     """How the diversity of a group is measured."""
+    credit_on_routes: bool = False
+    """Describe each episode with its loops erased, so that wasted moves earn no credit."""
+    credit_among_successes: bool = False
+    """Give the credit only among a group's successes, so that a new way to fail earns none."""
 
     model: str | None = None
     """A Hugging Face causal model, by name or folder. By default, a tiny one is built."""
@@ -165,7 +169,8 @@ class TrainConfig:
     def method(self) -> str:
         """What the settings amount to."""
         base = "GiGPO" if self.base_advantage == "gigpo" and self.step_weight else "GRPO"
-        return f"TJPO on {base}" if self.diversity_weight else base
+        credit = " on routes" * self.credit_on_routes + " among successes" * self.credit_among_successes
+        return f"TJPO on {base}{credit and ', credit'}{credit}" if self.diversity_weight else base
 
 
 # Every other number must be above 0.

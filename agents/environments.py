@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,55 +17,77 @@ from tjpo_gym.errors import InputError, require_choice, require_integer
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.hosts import EnvFactory
 from tjpo_gym.players import ExpertAdvice
+from tjpo_gym.records import Episode, InterventionCase
 from tjpo_gym.runner import Task
-from tjpo_gym.wrappers import AnchorState, DescriptorFeatures, HistoryPrompt, ParseAction
+from tjpo_gym.wrappers import AnchorState, Constraint, DescriptorFeatures, Disruption, HistoryPrompt, ParseAction
 
 _DEFAULT_MAX_STEPS = 50
+_INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
 
 
 class Environments:
     """Factories of wrapped environments, and what the environment offers. A wrong setting fails here, at once."""
 
-    def __init__(self, config: TrainConfig, make_env: EnvFactory | None, make_eval_env: EnvFactory | None) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        make_env: EnvFactory | None,
+        make_eval_env: EnvFactory | None,
+        *,
+        intervention: str | None = None,
+    ) -> None:
         eval_split = {} if config.eval_split is None else {"split": config.eval_split}
-        eval_kwargs = config.env_kwargs | eval_split | config.eval_env_kwargs
-        self._config = config
+        self.eval_kwargs = config.env_kwargs | eval_split | config.eval_env_kwargs
+        self.intervention, self._config = intervention, config
         self.fits: Callable[[str], bool] | None = None  # Whether a prompt is short enough, once there is a tokenizer.
-        self._make_bare = make_env or partial(_make, config.env, config.env_kwargs)
-        self._make_bare_eval = make_eval_env or make_env or partial(_make, config.env, eval_kwargs)
+        self._make_bare = make_env or partial(make_by_id, config.env, config.env_kwargs)
+        self._make_bare_eval = make_eval_env or make_env or partial(make_by_id, config.env, self.eval_kwargs)
+        if intervention:
+            with _INTERVENTIONS[intervention](_for_evaluation(self._make_bare_eval)) as env:
+                self._make_bare_eval = partial(_with_intervention, self._make_bare_eval, intervention, env.cases)
 
         with self._make_bare() as env, _for_evaluation(self._make_bare_eval) as eval_env:
             self.descriptors: Mapping[str, Descriptor] = optional_attribute(env, "descriptors", {})
             self.descriptor = _choose_descriptor(config, self.descriptors)
+            self.first_turn = self._wrap(env, self.descriptor).reset(seed=0)
+            self.eval_descriptors = optional_attribute(eval_env, "descriptors", self.descriptors)
+            self.categories: Sequence[str] = optional_attribute(eval_env, "categories", ())
+            self.sketch: Callable[[Episode], Any] | None = optional_attribute(eval_env, "sketch")
             self.eval_split = optional_attribute(eval_env, "split")
             self.held_out = make_eval_env is not None or self.eval_split != optional_attribute(env, "split")
-            self.first_turn = self._wrap(env).reset(seed=0)
-            seeds = [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
-            tasks = optional_attribute(eval_env, "task_ids", seeds)
+            seeds = (derive_seed("evaluation", index) for index in range(config.eval_tasks))
+            tasks = optional_attribute(eval_env, "task_ids") or list(seeds)
             count = min(config.eval_tasks, len(tasks))
             # Evenly spaced, since a list may be sorted by the kind of task.
             self.eval_tasks: list[Task] = [tasks[index * len(tasks) // count] for index in range(count)]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sketch": None}  # Workers have no use for it, and it may hold a whole environment.
+
     def for_training(self) -> gymnasium.Env:
-        return self._wrap(self._make_bare())
+        return self._wrap(self._make_bare(), self.descriptor)
 
     def for_evaluation(self) -> gymnasium.Env:
         return self._wrap(self._make_bare_eval())
 
     def with_expert(self) -> gymnasium.Env:
-        return self._wrap(ExpertAdvice(self._make_bare()))
+        return self._wrap(ExpertAdvice(self._make_bare()), self.descriptor)
 
-    def _wrap(self, bare: gymnasium.Env) -> gymnasium.Env:
+    def for_evaluation_with_expert(self) -> gymnasium.Env:
+        return self._wrap(ExpertAdvice(self._make_bare_eval()))
+
+    def _wrap(self, bare: gymnasium.Env, descriptor: str | None = None) -> gymnasium.Env:
         config = self._config
-        env: gymnasium.Env = DescriptorFeatures(
-            bare, {self.descriptor: self.descriptors[self.descriptor]} if self.descriptor else {}
-        )
+        env: gymnasium.Env = DescriptorFeatures(bare, {descriptor: self.descriptors[descriptor]} if descriptor else {})
         env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
         env = ParseAction(env, penalty=config.invalid_penalty)
         env = TimeLimit(env, _max_steps(bare))
-        return HistoryPrompt(
-            env, history=config.history, template=config.prompt, think=config.replies == "free", fits=self.fits
-        )
+        think = config.replies == "free"
+        return HistoryPrompt(env, history=config.history, template=config.prompt, think=think, fits=self.fits)
+
+
+def _with_intervention(make_env: EnvFactory, name: str, cases: Sequence[InterventionCase]) -> gymnasium.Env:
+    return _INTERVENTIONS[name](make_env(), cases=cases)
 
 
 def _for_evaluation(make_env: EnvFactory) -> gymnasium.Env:
@@ -75,7 +97,7 @@ def _for_evaluation(make_env: EnvFactory) -> gymnasium.Env:
         raise InputError(f"for the evaluation (see eval_split and eval_env_kwargs): {error}") from error
 
 
-def _make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
     if not re.fullmatch(r"(\w[\w.]*:)?[^:]+", env_id):
         raise InputError(f"env must be a Gymnasium id, such as Name-v0 or module:Name-v0; got {env_id!r}.")
     require_integer("max_episode_steps", kwargs.get("max_episode_steps", 1), 1)

@@ -6,16 +6,18 @@ import numpy as np
 
 from tjpo_gym.advantages import Advantages, add_terms, diversity_term, grpo, step_term
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.policy import Sample
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group, decision_points
+from tjpo_gym.routes import erase_loops
 
 Estimator = Callable[[Group], Sequence[Sequence[float] | np.ndarray]]
 Terms = dict[str, Advantages]  # The parts of a group's advantage, by name.
 
 
-def tjpo_terms(group: Group, config: TrainConfig, descriptor: str | None) -> Terms:
+def tjpo_terms(group: Group, config: TrainConfig, environments: Environments) -> Terms:
     """The terms that `advantages.tjpo` adds up, kept apart so that the metrics can show that each one acts."""
     episodes = group.episodes
     rewards = [[step.reward for step in episode.steps] for episode in episodes]
@@ -26,14 +28,20 @@ def tjpo_terms(group: Group, config: TrainConfig, descriptor: str | None) -> Ter
         terms["step"] = step_term(
             rewards, anchors, gamma=config.gamma, weight=config.step_weight, normalize=config.normalize
         )
-    if config.diversity_weight and descriptor:
+    if config.diversity_weight and (name := environments.descriptor):
+        describe = environments.descriptors[name]
         terms["diversity"] = diversity_term(
             rewards,
-            descriptor_rows(episodes, descriptor),
+            np.array([describe(erase_loops(episode)) for episode in episodes])
+            if config.credit_on_routes
+            else descriptor_rows(episodes, name),
             weight=config.diversity_weight,
             functional=Pairwise() if config.functional == "pairwise" else Determinantal(),
             # With no valid step, an episode's empty descriptor would be the group's outlier and earn the most.
-            eligible=[any(step.valid for step in episode.steps) for episode in episodes],
+            eligible=[
+                any(step.valid for step in episode.steps) and (episode.success or not config.credit_among_successes)
+                for episode in episodes
+            ],
         )
     return terms
 

@@ -4,9 +4,9 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, fields
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -20,22 +20,16 @@ from tjpo_gym.records import Episode, Group, Info, Step, decision_points
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
-TRANSCRIPTS, TENSORBOARD = "transcripts.txt", "tensorboard"
+TRANSCRIPTS, TENSORBOARD, REPORT = "transcripts.txt", "tensorboard", "report.html"
 
 _RECOMPUTABLE_INFO = ("features", "descriptors", "anchor", "raw_observation")
 
 
 def check_available(config: TrainConfig) -> None:
     """Refuse a folder that holds anything, unless it holds a run and the user asked to replace that."""
-    if config.out is None:
+    if config.out is None or _is_free(folder := Path(config.out)):
         return
-    folder = Path(config.out)
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file; give --out the name of a folder.")
-    if not folder.exists() or not any(folder.iterdir()):
-        return
-    if not _holds_run(folder):
+    if not holds_run(folder):
         raise InputError(f"{folder} is not empty and holds no run; give --out a new or empty folder.")
     if not config.overwrite:
         raise InputError(f"{folder} already holds a run; give --out another folder, or pass --overwrite to replace it.")
@@ -45,23 +39,49 @@ def check_available(config: TrainConfig) -> None:
         )
 
 
-def create(config: TrainConfig, method: str) -> Path:
-    check_available(config)
-    try:
-        folder = _new_folder() if config.out is None else Path(config.out)
+def check_available_for_evaluation(folder: Path | None, overwrite: bool) -> None:
+    if folder is None or _is_free(folder):
+        return
+    if holds_run(folder):
+        raise InputError(
+            f"{folder} holds a run with its own evaluation; give --out another folder, such as one inside."
+        )
+    if not (folder / EVALUATION).is_file():
+        raise InputError(f"{folder} is not empty and holds no evaluation; give --out a new or empty folder.")
+    if not overwrite:
+        raise InputError(f"{folder} already holds an evaluation; give --out another folder, or pass --overwrite.")
+
+
+def make_folder(out: Path | None) -> Path:
+    with writing():
+        folder = _new_folder() if out is None else Path(out)
         folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def create(config: TrainConfig, method: str, *, made_env_in_python: bool) -> Path:
+    check_available(config)
+    folder = make_folder(config.out)
+    with writing():
         # Only what a run writes is removed: notes that the user keeps beside it stay.
-        for name in (EVALUATION, EPISODES, TRANSCRIPTS):
+        for name in (EVALUATION, EPISODES, TRANSCRIPTS, REPORT):
             (folder / name).unlink(missing_ok=True)
         for name in (MODEL, TENSORBOARD):
             if (folder / name).exists():
                 shutil.rmtree(folder / name)
         settings = {name: value for name, value in asdict(config).items() if name not in ("out", "overwrite")}
+        settings |= {"made_env_in_python": True} if made_env_in_python else {}
         _write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, "method": method, **settings})
         (folder / METRICS).write_bytes(b"")
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be written: {error.strerror}; give --out another folder.") from error
     return folder
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be written: {error.strerror}; give --out another place.") from error
 
 
 def append_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
@@ -84,27 +104,80 @@ def append_transcript(folder: Path, title: str, episode: Episode) -> None:
         print(*lines, "", sep="\n", file=file)
 
 
-def write_evaluation(folder: Path, summary: Mapping[str, Any], groups: Sequence[Group]) -> None:
+def write_evaluation(
+    folder: Path, summary: Mapping[str, Any], groups: Sequence[Group], sketch: Callable[[Episode], Any] | None = None
+) -> None:
+    (folder / EVALUATION).unlink(missing_ok=True)  # It is written last, so it never stands beside others' episodes.
     with (folder / EPISODES).open("w", encoding="utf-8") as file:
         for group in groups:
             for rollout, episode in enumerate(group.episodes):
-                print(json.dumps(_episode_record(episode, rollout), default=_as_json), file=file)
+                record = _episode_record(episode, rollout) | ({"sketch": sketch(episode)} if sketch else {})
+                print(json.dumps(record, default=_as_json), file=file)
     _write_json(folder / EVALUATION, summary)
 
 
+def holds_run(folder: Path) -> bool:
+    # A Hugging Face model has a config.json too, but no metrics.
+    return (
+        (folder / CONFIG).is_file()
+        and (folder / METRICS).is_file()
+        and b'"format_version"' in (folder / CONFIG).read_bytes()
+    )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    with reading(folder / CONFIG) as path:
+        config = json.loads(path.read_bytes())
+        version, _ = config["format_version"], config["method"]
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade tjpo-gym.")
+    # A setting that is newer than the run has the default, under which runs behave as they did before it.
+    return asdict(as_train_config(config)) | config
+
+
+def as_train_config(stored: Mapping[str, Any]) -> TrainConfig:
+    names = {field.name for field in fields(TrainConfig)}
+    with reading(Path(CONFIG)):
+        return TrainConfig(**{name: value for name, value in stored.items() if name in names})
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    with reading(folder / METRICS) as path:
+        return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
 def read_evaluation(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / EVALUATION).read_bytes())
+    with reading(folder / EVALUATION) as path:
+        return json.loads(path.read_bytes())
 
 
 def read_groups(folder: Path) -> Iterator[Group]:
+    return (group for group, _ in read_groups_with_sketches(folder))
+
+
+def read_groups_with_sketches(folder: Path) -> Iterator[tuple[Group, list[Any]]]:
     episodes: list[Episode] = []
-    with (folder / EPISODES).open("rb") as file:
-        for record in map(json.loads, file):
+    sketches: list[Any] = []
+    with reading(folder / EPISODES) as path, path.open("rb") as file:
+        for record in map(json.loads, filter(bytes.strip, file)):
             if record.pop("rollout") == 0 and episodes:
-                yield Group(episodes[0].task_id, tuple(episodes))
-                episodes = []
+                yield Group(episodes[0].task_id, tuple(episodes)), sketches
+                episodes, sketches = [], []
+            sketches.append(record.pop("sketch", None))
             episodes.append(Episode(**record | {"steps": tuple(Step(**step) for step in record["steps"])}))
-    yield Group(episodes[0].task_id, tuple(episodes))
+        yield Group(episodes[0].task_id, tuple(episodes)), sketches
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or not as tjpo wrote it: {error!r}.") from error
 
 
 def _episode_record(episode: Episode, rollout: int) -> dict[str, Any]:
@@ -144,13 +217,11 @@ def _new_folder() -> Path:
     return Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name)
 
 
-def _holds_run(folder: Path) -> bool:
-    # A Hugging Face model has a config.json too, but no metrics.
-    return (
-        (folder / CONFIG).is_file()
-        and (folder / METRICS).is_file()
-        and b'"format_version"' in (folder / CONFIG).read_bytes()
-    )
+def _is_free(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file; give --out the name of a folder.")
+    return not folder.exists() or not any(folder.iterdir())
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -4,15 +4,14 @@ from collections import Counter
 from contextlib import closing, nullcontext
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from tqdm import tqdm, trange
 
-from tjpo_gym import metrics
 from tjpo_gym.agents import monitor, run_folder, warm_start
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.estimators import Estimator, custom_terms, samples_with_advantages, tjpo_terms
+from tjpo_gym.agents.evaluation import Evaluation, conditions, evaluate
 from tjpo_gym.agents.hardware import choose_device, memory_advice
 from tjpo_gym.agents.learner import Learner
 from tjpo_gym.agents.policy import Decoding, LanguagePolicy
@@ -20,7 +19,6 @@ from tjpo_gym.agents.starting_policy import starting_policy
 from tjpo_gym.agents.team import Team
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.hosts import EnvFactory
-from tjpo_gym.records import Group
 from tjpo_gym.runner import GroupRunner
 
 
@@ -47,7 +45,7 @@ def train(
     with memory_advice("loading the model"):
         policy, to_imitate = starting_policy(config, environments, team.device)
     method = config.method if advantage is None else "custom advantage"
-    folder = team.from_leader(lambda: run_folder.create(config, method))
+    folder = team.from_leader(lambda: run_folder.create(config, method, made_env_in_python=make_env is not None))
     if team.leads:
         size, device = policy.model.num_parameters(), team.device if team.size == 1 else f"{team.size} processes"
         tqdm.write(f"{method}: {config.env}, {size:,} parameters on {device}, run folder {folder}")
@@ -55,30 +53,23 @@ def train(
     earlier, last = {}, None
     with closing(monitor.Monitor(config, folder)) if team.leads else nullcontext() as log:
         if to_imitate and config.model:
-            earlier["before_warm_start"], _ = _evaluate(policy, config, environments, team)
+            earlier["before_warm_start"], _ = evaluate(policy, config, environments, team)
         try:
             if to_imitate:
                 with memory_advice("updating"):
                     warm_start.imitate(policy, to_imitate, config, team)
             if config.iterations:
-                earlier["before_rl"], _ = _evaluate(policy, config, environments, team)
+                earlier["before_rl"], _ = evaluate(policy, config, environments, team)
                 last = _reinforce(policy, config, environments, team, advantage, log)
         finally:  # An error or Ctrl-C should not lose hours of training.
             if team.leads:
                 policy.model.save_pretrained(folder / run_folder.MODEL)
                 policy.tokenizer.save_pretrained(folder / run_folder.MODEL)
 
-    after, groups = last or _evaluate(policy, config, environments, team)
+    after, groups = last or evaluate(policy, config, environments, team)
     earlier.setdefault("before_rl", after)
-    settings = {
-        "method": method,
-        "split": environments.eval_split,
-        "held_out": environments.held_out,
-        "temperature": config.eval_temperature,
-        "presence_penalty": config.eval_presence_penalty,
-        "repetition_penalty": config.eval_repetition_penalty,
-    }
-    team.from_leader(lambda: run_folder.write_evaluation(folder, settings | after | earlier, groups))
+    about = {"method": method, "model": str(folder / run_folder.MODEL)} | conditions(config, environments, groups)
+    team.from_leader(lambda: run_folder.write_evaluation(folder, about | after | earlier, groups, environments.sketch))
     return folder
 
 
@@ -89,7 +80,7 @@ def _reinforce(
     team: Team,
     advantage: Estimator | None,
     log: monitor.Monitor | None,
-) -> tuple[dict[str, Any], list[Group]] | None:
+) -> Evaluation | None:
     """Returns the last iteration's evaluation, if it had one."""
     policy = policy.decoded_with(Decoding(temperature=config.temperature))
     descriptor = environments.descriptor
@@ -105,7 +96,7 @@ def _reinforce(
             with memory_advice("sampling"):
                 groups = team.collect(runner, policy.sampler(), tasks)
             played = perf_counter()
-            terms = [custom_terms(g, advantage) if advantage else tjpo_terms(g, config, descriptor) for g in groups]
+            terms = [custom_terms(g, advantage) if advantage else tjpo_terms(g, config, environments) for g in groups]
             estimated = perf_counter()
             with memory_advice("updating"):
                 line = {"iteration": iteration} | learner.learn(samples_with_advantages(groups, terms))
@@ -120,26 +111,11 @@ def _reinforce(
             }
             line |= monitor.work_metrics(line, team.total(Counter(run=policy.network.tokens_run))["run"], config)
             is_due = config.eval_every and (iteration + 1) % config.eval_every == 0
-            if latest := _evaluate(policy, config, environments, team) if is_due else None:
-                line |= monitor.evaluation_metrics(latest[0], descriptor) | {"eval_seconds": perf_counter() - updated}
+            if latest := evaluate(policy, config, environments, team) if is_due else None:
+                line |= monitor.evaluation_metrics(latest.figures, descriptor) | {
+                    "eval_seconds": perf_counter() - updated
+                }
             if log:
                 log.record(line, groups)
             progress.set_postfix({name: f"{line[name] or 0:.3f}" for name in ("success", "diversity")}, refresh=False)
     return latest
-
-
-def _evaluate(
-    policy: LanguagePolicy, config: TrainConfig, environments: Environments, team: Team
-) -> tuple[dict[str, Any], list[Group]]:
-    decoding = Decoding(
-        temperature=config.eval_temperature,
-        presence_penalty=config.eval_presence_penalty,
-        repetition_penalty=config.eval_repetition_penalty,
-    )
-    with (
-        GroupRunner(environments.for_evaluation, group_size=config.eval_rollouts, workers=config.workers) as runner,
-        memory_advice("sampling"),
-    ):
-        sampler = policy.decoded_with(decoding).sampler()
-        groups = team.collect(runner, sampler, environments.eval_tasks, seed=config.seed)
-    return metrics.summarize(groups, environments.descriptors), groups

@@ -54,7 +54,7 @@ class Side:
         if self.config.base_advantage == "grpo":
             terms = [{"": grpo([[reward_of(e.steps[0].action)] for e in group.episodes])} for group in groups]
         else:
-            terms = [tjpo_terms(group, self.config, self.environments.descriptor) for group in groups]
+            terms = [tjpo_terms(group, self.config, self.environments) for group in groups]
         return samples_with_advantages(groups, terms)
 
 

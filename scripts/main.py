@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.scripts import train
+from tjpo_gym.scripts import evaluate, play, report, train
 
-_SUBCOMMANDS = {"train": train}
+_SUBCOMMANDS = {"train": train, "eval": evaluate, "report": report, "play": play}
 _USAGE_ERROR, _INTERRUPTED = 2, 130
 
 

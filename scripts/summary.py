@@ -1,4 +1,4 @@
-"""The lines that are printed at the end of a run."""
+"""The lines that are printed at the end of a run or an evaluation."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,24 +8,40 @@ from typing import Any
 
 from tjpo_gym.agents import run_folder
 from tjpo_gym.records import Group
-from tjpo_gym.routes import commands_of, erase_loops
+from tjpo_gym.routes import commands_of, erase_loops, variety
+from tjpo_gym.scripts.page.build import write_report
+
+
+def finish(folder: Path) -> None:
+    write_report([folder], folder / run_folder.REPORT)
+    print(describe_run(folder))
 
 
 def describe_run(folder: Path) -> str:
-    showcase = max(run_folder.read_groups(folder), key=_variety)
+    showcase = max(run_folder.read_groups(folder), key=variety)
     return "\n".join(
-        [*_figures(run_folder.read_evaluation(folder)), "", *_solutions(showcase), "", f"Saved in {folder}"]
+        [
+            *_figures(run_folder.read_evaluation(folder)),
+            "",
+            *_solutions(showcase),
+            "",
+            f"Saved in {folder}; open its {run_folder.REPORT}",
+        ]
     )
 
 
 def _figures(evaluation: dict[str, Any]) -> Iterator[str]:
     kind = "held-out tasks" if evaluation["held_out"] else "tasks (not held out)"
+    kind += f", under a {evaluation['intervention']}" if evaluation.get("intervention") else ""
     low, high = evaluation["success_ci"]
     yield f"{evaluation['method']}: {evaluation['episodes']} episodes of {evaluation['tasks']} {kind}"
-    yield (
-        f"  success {evaluation['success']:.3f} (95% interval {low:.3f} to {high:.3f}); "
-        f"before RL {evaluation['before_rl']['success']:.3f}"
-    ) + (f"; before the warm start {start['success']:.3f}" if (start := evaluation.get("before_warm_start")) else "")
+    earlier = {"before_rl": "before RL", "before_warm_start": "before the warm start"}
+    yield f"  success {evaluation['success']:.3f} (95% interval {low:.3f} to {high:.3f})" + "".join(
+        f"; {when} {evaluation[key]['success']:.3f}" for key, when in earlier.items() if key in evaluation
+    )
+    tries, passed = list(evaluation["pass_at_k"].items())[-1]
+    length, invalid = evaluation["mean_length"], evaluation["invalid_rate"]
+    yield f"  pass@{tries} {passed:.3f}; {length:.1f} steps on average, {invalid:.1%} of them invalid"
     if evaluation["diversity_tasks"]:
         for name, scores in evaluation["diversity"].items():
             yield f"  {name} diversity {scores['pairwise']:.3f}; without wasted moves {scores['routes']:.3f}"
@@ -44,8 +60,3 @@ def _solutions(group: Group) -> Iterator[str]:
         number = numbers.setdefault(routes[commands], len(numbers) + 1)
         wasted = len(commands) - len(routes[commands])
         yield f"  {count} x route {number}: {', '.join(commands)}" + (f" ({wasted} wasted)" if wasted else "")
-
-
-def _variety(group: Group) -> tuple[int, int]:
-    successes = [episode for episode in group.episodes if episode.success]
-    return len({commands_of(erase_loops(episode)) for episode in successes}), len(set(map(commands_of, successes)))

@@ -84,14 +84,14 @@ def pddl_id(name):
     return f"Sink{suffix}_bar_SinkBasin" if kind == "sinkbasin" else kind.title() + suffix
 
 
-def problem(goal):
+def problem(goal, things=THINGS):
     facts = ["(atLocation agent1 loc_bar_0)", f"(inReceptacleObject {pddl_id('pen 1')} {pddl_id('mug 1')})"]
     for place, spot in SPOTS.items():
         kind, place_id = place.split()[0], pddl_id(place)
         facts += [f"(receptacleType {place_id} {kind}Type)", f"(receptacleAtLocation {place_id} loc_bar_{spot})"]
         facts += [f"(canContain {kind}Type {thing}Type)" for thing in HOLDS[kind].split()]
         facts += [f"(openable {place_id})"] * (kind in ("cabinet", "drawer", "fridge", "microwave"))
-    for thing, places in THINGS.items():
+    for thing, places in things.items():
         kind, thing_id = thing.split()[0], pddl_id(thing)
         facts += [f"(objectType {thing_id} {kind}Type)", f"(objectAtLocation {thing_id} loc_bar_{SPOTS[places[0]]})"]
         facts += [f"({trait} {thing_id})" for trait in TRAITS[kind].split()]
@@ -99,7 +99,7 @@ def problem(goal):
     return f"""; A kitchen with a desk.
         (define (problem kitchen) (:domain alfred)
         (:objects agent1 - agent
-            {" ".join(map(pddl_id, THINGS))} - object
+            {" ".join(map(pddl_id, things))} - object
             {" ".join(map(pddl_id, SPOTS))} - receptacle
             {" ".join(f"loc_bar_{spot}" for spot in range(8))} - location
             {" ".join(f"{kind}Type" for kind in TRAITS)} - otype
@@ -108,10 +108,10 @@ def problem(goal):
         (:goal {goal}))"""
 
 
-def game(task_type="pick_and_place_simple", style="new"):
+def game(task_type="pick_and_place_simple", style="new", moved=()):
     task, goal = GAMES[task_type]
     parts = rules(style, task) if HAS_STOCK_ENGINE else _stand_in_rules(style, task)
-    return parts | {"pddl_problem": problem(goal), "solvable": True}
+    return parts | {"pddl_problem": problem(goal, THINGS | dict(moved)), "solvable": True}
 
 
 def write(data_dir, content, task_id="pick_and_place_simple-Pen/trial_1", split="train"):

@@ -6,6 +6,7 @@ from gymnasium.wrappers import TimeLimit
 from tjpo_gym import Episode, Step
 from tjpo_gym.envs.sokoban.drawing import level_from_id
 from tjpo_gym.envs.sokoban.levels import split_of
+from tjpo_gym.scripts.main import main
 from tjpo_gym.spaces import String
 from tjpo_gym.wrappers import AnchorState, DescriptorFeatures, HistoryPrompt, ParseAction
 
@@ -59,3 +60,11 @@ def play(board, commands):
         after, reward, _, _, step_info = env.step(command)
         steps.append(Step(after, command, reward, step_info))
     return Episode(board, observation, info, tuple(steps), bool(steps) and steps[-1].info["is_success"])
+
+
+def tjpo(arguments):
+    """Runs the command in this process, and returns its exit status."""
+    try:
+        return main(arguments.split())
+    except SystemExit as stop:
+        return stop.code

@@ -44,9 +44,9 @@ def test_only_the_environments_import_a_game():
 def test_wrappers_environments_and_the_command_line_load_without_torch_or_pkg_resources():
     script = """
 import sys
-import gymnasium, tjpo_gym.wrappers, tjpo_gym.advantages, tjpo_gym.scripts.train
+import gymnasium, tjpo_gym.wrappers, tjpo_gym.advantages, tjpo_gym.scripts.main
 gymnasium.make("tjpo_gym/Sokoban-v0").reset(seed=0)
 tjpo_gym.scripts.train.parse(["sokoban-tiny", "--seed", "7"])
-print({"torch", "transformers", "pkg_resources"} & set(sys.modules))
+print({"torch", "transformers", "pkg_resources", "matplotlib"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"

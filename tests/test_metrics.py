@@ -1,4 +1,6 @@
 import math
+from itertools import combinations
+from statistics import fmean
 
 import pytest
 
@@ -41,3 +43,29 @@ def test_without_two_successes_diversity_is_null():
     result = summary([LOW, LOST])
     assert (result["diversity_tasks"], result["distinct_routes"]) == (0, None)
     assert set(result["diversity"]["direction"].values()) == {None}
+
+
+def test_pass_at_k_equals_a_count_over_all_subsets():
+    tasks = [[LOW, LOST, LOST, HIGH, LOST], [LOST] * 5, [LOST, LOST, LOW, LOST, LOST]]
+    expected = {
+        str(k): fmean(fmean(set(drawn) != {LOST} for drawn in combinations(task, k)) for task in tasks)
+        for k in (1, 2, 4, 5)
+    }
+    assert summary(*tasks)["pass_at_k"] == pytest.approx(expected)
+
+
+def test_a_category_has_the_figures_of_its_own_tasks():
+    near = "######|#.$@-#|#----#|#----#|#----#|######"
+    groups = [
+        Group(board, [play(board, commands) for commands in task])
+        for board, task in [(THREE_WAYS, [LOW, HIGH]), (near, ["left", LOST]), (THREE_WAYS, [LOST, LOST])]
+    ]
+    parts = summarize(groups, {"direction": Direction()}, ["solution_length"])["by_category"]["solution_length"]
+    found = [(value, part["tasks"], part["success"], part["distinct_routes"]) for value, part in parts.items()]
+    assert found == [("1", 1, 0.5, None), ("4", 2, 0.5, 2)]
+
+
+def test_each_solved_task_counts_once_in_a_descriptors_mean():
+    described = summary([LOW, LOW, LOST], [HIGH, LOST, LOST], [LOST] * 3)["descriptors"]["direction"]
+    means = {label: mean for label, mean in zip(described["labels"], described["mean"], strict=True) if mean}
+    assert means == pytest.approx({"left>left": 1 / 3, "left>up": 1 / 3, "up>up": 1 / 6, "up>left": 1 / 6})

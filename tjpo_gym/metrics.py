@@ -1,6 +1,8 @@
 """Success and diversity of played groups."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from math import comb
 from statistics import fmean
 from typing import Any
 
@@ -11,29 +13,71 @@ from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops
 
+SCORES = ("pairwise", "determinantal", "routes")
+
 _BOOTSTRAP_SAMPLES = 2000
 
 
-def summarize(groups: Sequence[Group], descriptors: Mapping[str, Descriptor]) -> dict[str, Any]:
-    """The figures of an evaluation. Diversity is taken within a task, among its successes."""
-    solved = successes_by_task(groups)
-    routes = [[erase_loops(episode) for episode in episodes] for episodes in solved]
-    diversity = {}
+def summarize(
+    groups: Sequence[Group], descriptors: Mapping[str, Descriptor], categories: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The figures of an evaluation: overall, and by the value of each of the `categories` in the first `info`."""
+    tasks = [_Task(group, descriptors) for group in groups]
+    figures = _figures(tasks, descriptors)
+    for category in categories:
+        parts = defaultdict(list)
+        for task in tasks:
+            parts[task.group.episodes[0].initial_info[category]].append(task)
+        by_value = {str(value): _figures(parts[value], descriptors) for value in sorted(parts)}
+        figures.setdefault("by_category", {})[category] = by_value
+    figures["descriptors"] = {}
     for name, descriptor in descriptors.items():
-        points = [np.array([descriptor(episode) for episode in episodes]) for episodes in solved]
-        diversity[name] = {
-            "pairwise": mean_or_none(map(Pairwise().score, points)),
-            "determinantal": mean_or_none(map(_relative_volume, points)),
-            "routes": mean_or_none(Pairwise().score([descriptor(route) for route in task]) for task in routes),
+        means = [task.points[name].mean(axis=0) for task in tasks if task.successes]
+        if means:
+            figures["descriptors"][name] = {"labels": list(descriptor.labels), "mean": np.mean(means, axis=0).tolist()}
+    return figures
+
+
+class _Task:
+    """Diversity is taken within a task, among its successes."""
+
+    def __init__(self, group: Group, descriptors: Mapping[str, Descriptor]) -> None:
+        self.group, self.successes = group, [episode for episode in group.episodes if episode.success]
+        routes = [erase_loops(episode) for episode in self.successes]
+        self.distinct_routes = len(set(map(commands_of, routes)))
+        self.points = {name: np.array(list(map(describe, self.successes))) for name, describe in descriptors.items()}
+        self.scores = {
+            name: {
+                "pairwise": Pairwise().score(self.points[name]),
+                "determinantal": _relative_volume(self.points[name]),
+                "routes": Pairwise().score([describe(route) for route in routes]),
+            }
+            for name, describe in descriptors.items()
+            if len(routes) >= 2
         }
+
+    def pass_at(self, tries: int) -> float:
+        """The chance that so many of the rollouts, drawn without replacement, include a success."""
+        played = len(self.group.episodes)
+        return 1 - comb(played - len(self.successes), tries) / comb(played, tries)
+
+
+def _figures(tasks: Sequence[_Task], descriptors: Iterable[str]) -> dict[str, Any]:
+    groups = [task.group for task in tasks]
+    solved = [task for task in tasks if len(task.successes) >= 2]
+    rollouts = min(len(group.episodes) for group in groups)
+    tries = sorted({rollouts, *(2**power for power in range(rollouts.bit_length()))})
+    scores = {name: {kind: [task.scores[name][kind] for task in solved] for kind in SCORES} for name in descriptors}
     return {
         "tasks": len(groups),
         "episodes": sum(len(group.episodes) for group in groups),
         **outcomes(groups),
-        "success_ci": _bootstrap_interval([fmean(episode.success for episode in group.episodes) for group in groups]),
+        "success_ci": _bootstrap_interval([task.pass_at(1) for task in tasks]),
+        "pass_at_k": {str(count): fmean(task.pass_at(count) for task in tasks) for count in tries},
         "diversity_tasks": len(solved),
-        "distinct_routes": mean_or_none(len(set(map(commands_of, task))) for task in routes),
-        "diversity": diversity,
+        "distinct_routes": mean_or_none(task.distinct_routes for task in solved),
+        "diversity": {name: {kind: mean_or_none(scores[name][kind]) for kind in SCORES} for name in scores},
+        "pairwise_ci": {name: _bootstrap_interval(scores[name]["pairwise"]) for name in scores if solved},
     }
 
 

@@ -36,7 +36,8 @@ class ExpertAdvice(gymnasium.Wrapper):
         super().__init__(env)
         if not env.has_wrapper_attr("expert_action"):
             raise InputError(
-                "a warm start needs the environment's expert_action(); add one or set warm_start_steps to 0."
+                "the expert, and so a warm start, needs the environment's expert_action(); "
+                "add one, or train with warm_start_steps 0."
             )
         self._advise = env.get_wrapper_attr("expert_action")
 

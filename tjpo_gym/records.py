@@ -66,6 +66,17 @@ class Reply:
     extra: Any = None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InterventionCase:
+    """A task with one of its ways taken out."""
+
+    task_id: str
+    blocked: str  # A name for that way.
+    request: str  # A sentence that asks the agent to do without it.
+    commands: frozenset[str]  # Those that take it.
+    plan: tuple[str, ...]  # Commands that win without them.
+
+
 Policy = Callable[[Sequence[Turn]], Sequence[Reply]]
 
 

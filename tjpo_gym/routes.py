@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tjpo_gym.conventions import state_of
-from tjpo_gym.records import Episode, Step
+from tjpo_gym.records import Episode, Group, Step
 
 
 def erase_loops(episode: Episode) -> Episode:
@@ -21,3 +21,9 @@ def erase_loops(episode: Episode) -> Episode:
 
 def commands_of(episode: Episode) -> tuple[str, ...]:
     return tuple(step.command for step in episode.steps)
+
+
+def variety(group: Group) -> tuple[int, int]:
+    """How many different routes the successes took, and how many different lists of commands."""
+    successes = [episode for episode in group.episodes if episode.success]
+    return len({commands_of(erase_loops(episode)) for episode in successes}), len(set(map(commands_of, successes)))

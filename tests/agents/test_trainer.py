@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import TimeLimit
 
-from support import SOKOBAN, Walk
+from support import SOKOBAN, THREE_WAYS, Walk, play
+from tjpo_gym import Group
 from tjpo_gym.advantages import gigpo, grpo, tjpo
 from tjpo_gym.agents import TrainConfig, run_folder, train
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.estimators import tjpo_terms
 from tjpo_gym.diversity import Determinantal
+from tjpo_gym.envs.sokoban.descriptors import Direction
 from tjpo_gym.metrics import summarize
 
 SMALL = TrainConfig(
@@ -75,7 +79,7 @@ def test_the_stored_episodes_are_the_test_levels_and_give_the_stored_figures(bas
     env = gymnasium.make(SOKOBAN, split="test", num_levels=12).unwrapped
     groups = list(run_folder.read_groups(baseline))
     assert tuple(group.task_id for group in groups) == env.task_ids
-    assert summarize(groups, env.descriptors).items() <= evaluation(baseline).items()
+    assert summarize(groups, env.descriptors, env.categories).items() <= evaluation(baseline).items()
 
 
 @pytest.mark.parametrize("changes", [{}, {"workers": 2}])
@@ -239,6 +243,27 @@ def test_the_trainer_uses_the_public_estimators(run, changes, estimator):
         return estimator(rewards, boards, [direction(episode) for episode in episodes])
 
     assert weights(run(**changes)) == weights(run(advantage=advantage))
+
+
+@pytest.mark.parametrize(("on_routes", "among_successes"), [(True, False), (False, True), (True, True)])
+def test_the_credit_on_routes_and_among_successes(on_routes, among_successes):
+    usual, bump, other, lost = "left left up up", "down left left up up", "up left left up", "right right"
+    group = Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in (usual, usual, bump, other, lost)])
+    for episode in group.episodes:
+        episode.steps[-1].info["descriptors"] = {"direction": Direction()(episode)}
+    changes = {"credit_on_routes": on_routes, "credit_among_successes": among_successes, "base_advantage": "grpo"}
+    config = replace(SMALL, **changes)
+    credit = [steps[0] for steps in tjpo_terms(group, config, Environments(config, None, None))["diversity"]]
+    assert (credit[2] == pytest.approx(credit[0])) == on_routes
+    assert (credit[4] == 0) == among_successes
+    assert ("on routes" in config.method, "among successes" in config.method) == (on_routes, among_successes)
+    if on_routes and among_successes:  # One outlier among four stands 1.5 deviations out, and the others -0.5.
+        assert credit == pytest.approx([-0.25, -0.25, -0.25, 0.75, 0], abs=1e-4)
+
+
+def test_the_evaluation_uses_the_descriptors_of_its_own_environment(run):
+    folder = run(descriptor="spatial", eval_env_kwargs={"size": 8, "max_steps": 15}, iterations=0)
+    assert len(evaluation(folder)["descriptors"]["spatial"]["labels"]) == 11 * 11
 
 
 def test_an_episode_with_no_valid_step_earns_no_credit(run):

@@ -6,25 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from tjpo_gym.scripts.main import main
+from support import tjpo
 from tjpo_gym.scripts.presets import PRESETS
 from tjpo_gym.scripts.train import parse
 
 QUICK = (
     "train sokoban-tiny --env-kwargs num_levels=8 --warm-start-steps 2 --warm-start-tasks 8 --iterations 1 --groups 2"
 )
-
-
-@pytest.fixture(autouse=True)
-def empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def tjpo(arguments):
-    try:
-        return main(arguments.split())
-    except SystemExit as stop:
-        return stop.code
 
 
 def files_in(folder):
@@ -38,6 +26,7 @@ def test_the_installed_command_trains_and_shows_solutions():
     assert "TJPO on GiGPO: 64 episodes of 8 held-out tasks" in printed
     assert f"success {evaluation['success']:.3f}" in printed
     assert " x route 1: " in printed
+    assert "Learning curves" in Path("run/report.html").read_text()
 
 
 def test_alfworld_trains_on_one_split_and_is_evaluated_on_another(homes):

@@ -11,11 +11,12 @@ from tjpo_gym.envs.alfworld.descriptors import ActionTypes, Locations
 from tjpo_gym.envs.alfworld.engine import Engine
 from tjpo_gym.envs.alfworld.expert import Expert, read_errand
 from tjpo_gym.envs.alfworld.fast_engine import FastEngine
+from tjpo_gym.envs.alfworld.interventions import cases_of
 from tjpo_gym.envs.alfworld.notebook import Notebook
 from tjpo_gym.envs.alfworld.textworld_engine import TextWorldEngine
 from tjpo_gym.errors import InputError, require_choice, require_integer
 from tjpo_gym.hashing import fingerprint
-from tjpo_gym.records import Info
+from tjpo_gym.records import Episode, Info, InterventionCase
 from tjpo_gym.spaces import String
 
 _WIN_REWARD = 10.0
@@ -36,6 +37,7 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
     rules = "You are doing a task in a household, by text commands. You can carry one thing at a time."
+    categories = ("task_type",)
 
     def __init__(
         self,
@@ -93,6 +95,22 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
     def expert_action(self) -> str:
         """The next command of a player who searches the likely places in a random order."""
         return Expert(read_errand(self._file), self._notes, self._view.commands, self.np_random).command()
+
+    def intervention_cases(self) -> list[InterventionCase]:
+        """For each game whose target can be fetched from two types of receptacle, a case without each type."""
+        return [case for task in self.task_ids for case in cases_of(task, games.game_file(self._folder, task))]
+
+    @staticmethod
+    def sketch(episode: Episode) -> dict[str, Any]:
+        """The places that were gone to, each with what was done there."""
+        stops: list[list[str]] = []
+        for step in episode.steps:
+            verb = step.command.partition(" ")[0]
+            if step.valid and verb == "go":
+                stops.append([step.command.removeprefix("go to ")])
+            elif step.valid and stops:
+                stops[-1].append(verb)
+        return {"chain": [f"{place}: {', '.join(verbs)}" if verbs else place for place, *verbs in stops]}
 
     def render(self) -> Any:
         return self._view.observation if self.render_mode else None

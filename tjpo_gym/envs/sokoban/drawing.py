@@ -8,6 +8,8 @@ from tjpo_gym.envs.sokoban.rules import Cell, Level, Position, Room
 
 LEGEND = "# wall, _ floor, O target, X box, * box on a target, P player, S player on a target"
 
+SKETCH_SYMBOLS = str.maketrans("-.$*@+", " ○■▣ ○")
+
 _OBSERVATION_SYMBOLS = str.maketrans(" .$@+", "_OXPS")
 _CELL_PIXELS = 16
 _WALL, _FLOOR, _TARGET = (70, 70, 80), (235, 230, 220), (240, 160, 160)

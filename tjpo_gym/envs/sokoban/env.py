@@ -11,7 +11,7 @@ from tjpo_gym.envs.sokoban.levels import LevelSource, draw_level, list_levels
 from tjpo_gym.envs.sokoban.rules import MOVES, Level, read_move
 from tjpo_gym.envs.sokoban.solver import solve
 from tjpo_gym.errors import InputError, require_choice, require_integer
-from tjpo_gym.records import Info
+from tjpo_gym.records import Episode, Info
 from tjpo_gym.spaces import String
 
 _STEP_REWARD, _BOX_REWARD, _WIN_REWARD = -0.1, 1.0, 10.0
@@ -39,6 +39,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
         "You are playing Sokoban. Walk into a box to push it one cell. You cannot pull a box, push two at once, "
         f"or pass through a wall.\nSymbols: {drawing.LEGEND}."
     )
+    categories = ("solution_length",)
 
     def __init__(
         self,
@@ -118,6 +119,13 @@ class SokobanEnv(gymnasium.Env[str, str]):
             self._plan = solve(self._level)
         moves = self._plan.best_moves.get(position, _COMMANDS) if self._plan else _COMMANDS
         return moves[self.np_random.integers(len(moves))]
+
+    @staticmethod
+    def sketch(episode: Episode) -> dict[str, Any]:
+        """The board at the start, and the cells on which the player stood."""
+        infos = [episode.initial_info, *(step.info for step in episode.steps)]
+        grid = infos[0]["state_key"].translate(drawing.SKETCH_SYMBOLS).split("|")
+        return {"grid": grid, "path": [info["player"] for info in infos]}
 
     def render(self) -> Any:
         if self.render_mode == "ansi":

@@ -1,0 +1,127 @@
+"""Evaluate a run, a Hugging Face model, the expert or a random player."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from tjpo_gym.agents import TrainConfig, run_folder
+from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
+from tjpo_gym.scripts.presets import PRESETS
+
+
+@dataclass(frozen=True)
+class Options:
+    """What no flag sets is as in the run's own evaluation, or the preset's."""
+
+    player: tyro.conf.Positional[str]
+    """A run folder, a Hugging Face model or its folder, `expert` or `random`."""
+    out: Path | None = None
+    """The folder for eval.json, episodes.jsonl and report.html. By default, a new one under runs/."""
+    overwrite: bool = False
+    """Replace the evaluation that is already in that folder."""
+    preset: str | None = None
+    """Take the environment, the prompt and the decoding from this preset of `tjpo train`."""
+    env: str | None = None
+    """A Gymnasium id."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the environment to add or change."""
+    split: str | None = None
+    """The environment's split."""
+    intervention: Literal["constraint", "disruption"] | None = None
+    """Play the tasks that have two ways, with each way forbidden or blocked in turn."""
+    tasks: int | None = None
+    """The most tasks to play, evenly spaced over the environment's list."""
+    rollouts: int | None = None
+    """Episodes of each task."""
+    seed: int | None = None
+    """Decides every sample."""
+    replies: Literal["constrained", "free"] | None = None
+    """Whether a model chooses among the admissible actions, or writes free text."""
+    max_reply_tokens: int | None = None
+    """A free-text reply is cut off here."""
+    temperature: float | None = None
+    """The sampling temperature."""
+    presence_penalty: float | None = None
+    """Taken off the logit of a token that the reply already has."""
+    repetition_penalty: float | None = None
+    """Divides the positive logit of a token that prompt or reply has, or multiplies a negative."""
+    device: str = "auto"
+    """Such as cpu or cuda. By default, the best one present."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """Of the model's arithmetic."""
+    workers: int | None = None
+    """Processes for the environments."""
+    token_budget: int | None = None
+    """Tokens in one forward pass."""
+    decode_batch_size: int | None = None
+    """Free-text replies that are written at once."""
+
+
+_SAME_NAME = (
+    "seed",
+    "replies",
+    "max_reply_tokens",
+    "device",
+    "precision",
+    "workers",
+    "token_budget",
+    "decode_batch_size",
+)
+_PREFIXED = ("split", "tasks", "rollouts", "temperature", "presence_penalty", "repetition_penalty")
+
+
+def main(arguments: Sequence[str]) -> None:
+    refuse_repeats(arguments)
+    options = tyro.cli(Options, prog="tjpo eval", args=arguments, registry=REGISTRY)
+    run_folder.check_available_for_evaluation(options.out, options.overwrite)
+    run = Path(options.player)
+    training = run_folder.read_config(run) if run_folder.holds_run(run) else None
+    if training and not (run / run_folder.MODEL).is_dir():
+        raise InputError(f"{run} has no model, because its training has not finished.")
+    config = _settings(options, training)
+
+    # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
+    from transformers.utils.logging import disable_progress_bar
+
+    from tjpo_gym.agents import evaluation
+    from tjpo_gym.agents.environments import Environments
+    from tjpo_gym.scripts.summary import finish
+
+    disable_progress_bar()
+    name = str(run / run_folder.MODEL) if training else options.player
+    environments = Environments(config, None, None, intervention=options.intervention)
+    figures, groups = evaluation.evaluate_by_name(name, config, environments)
+    about = {"method": training["method"] if training else name, "model": name, "training": training}
+    about |= evaluation.conditions(config, environments, groups)
+    folder = run_folder.make_folder(options.out)
+    run_folder.write_evaluation(folder, about | figures, groups, environments.sketch)
+    finish(folder)
+
+
+def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
+    if options.preset:
+        require_choice("the preset", options.preset, PRESETS)
+        base = PRESETS[options.preset][1]
+    elif training:
+        if training.get("made_env_in_python") and not options.env:
+            raise InputError(f"{options.player} was trained on an environment made in Python; name its id with --env.")
+        base = run_folder.as_train_config(training)
+    else:
+        base = TrainConfig(env=tyro.MISSING)
+    if options.env and options.env != base.env:
+        split = None if isinstance(base.env, str) else base.eval_split
+        base = replace(base, env=options.env, env_kwargs={}, eval_env_kwargs={}, eval_split=split, descriptor=None)
+    if not isinstance(base.env, str):
+        raise InputError(f"{options.player} is no run folder, so say where it is to play, with --env or --preset.")
+
+    changes = {name: getattr(options, name) for name in _SAME_NAME}
+    changes |= {f"eval_{name}": getattr(options, name) for name in _PREFIXED}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    given = options.env_kwargs | ({"split": options.split} if options.split else {})
+    # Without a run, the arguments may be ones that the environment cannot be made without.
+    shared = base.env_kwargs | {name: value for name, value in given.items() if name != "split" and not training}
+    return replace(base, env_kwargs=shared, eval_env_kwargs=base.eval_env_kwargs | given, diversity_weight=0, **changes)

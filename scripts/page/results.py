@@ -1,0 +1,111 @@
+"""Stored runs and evaluations, with those that differ only in their seed pooled."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from scipy.stats import t as student
+
+from tjpo_gym.agents import run_folder
+from tjpo_gym.errors import InputError
+from tjpo_gym.hashing import fingerprint
+
+# Settings that change no result, or that the method's name already tells.
+_UNTOLD = {"seed", "out", "overwrite", "device", "workers", "token_budget", "decode_batch_size", "trackers"}
+_UNTOLD |= {"transcript_every", "eval_every", "gradient_checkpointing", "format_version", "base_advantage"}
+_UNTOLD |= {"credit_on_routes", "credit_among_successes"}
+_OF_THE_CREDIT = ("diversity_weight", "descriptor", "functional")
+_CONDITIONS: tuple[str, ...] = ("env", "env_kwargs", "split", "tasks", "rollouts", "replies", "temperature")
+_CONDITIONS += ("presence_penalty", "repetition_penalty")
+
+
+class Estimate(NamedTuple):
+    mean: float
+    interval: Sequence[float] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    figures: dict[str, Any]  # Empty for a run that has not finished.
+    metrics: list[dict[str, Any]]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pool:
+    label: str
+    results: list[Result]
+
+    @property
+    def evaluated(self) -> list[dict[str, Any]]:
+        return [result.figures for result in self.results if result.figures]
+
+    def estimate(self, value: Callable[[Any], Any], interval: Callable[[Any], Any] = lambda _: None) -> Estimate | None:
+        """The mean over seeds with its 95% t interval; for a single seed, its own `interval` over tasks."""
+        values = [found for figures in self.evaluated if (found := value(figures)) is not None]
+        if len(values) < 2:
+            return (
+                Estimate(values[0], interval(self.evaluated[0]) if len(self.evaluated) == 1 else None)
+                if values
+                else None
+            )
+        margin = student.ppf(0.975, len(values) - 1) * stdev(values) / len(values) ** 0.5
+        return Estimate(fmean(values), (fmean(values) - margin, fmean(values) + margin))
+
+    def success(self) -> Estimate | None:
+        return self.estimate(lambda figures: figures["success"], lambda figures: figures["success_ci"])
+
+    def diversity(self, descriptor: str, score: str = "pairwise") -> Estimate | None:
+        return self.estimate(
+            lambda figures: figures["diversity"].get(descriptor, {}).get(score),
+            lambda figures: figures.get(f"{score}_ci", {}).get(descriptor),
+        )
+
+
+def read_result(folder: Path) -> Result:
+    is_run, is_evaluated = run_folder.holds_run(folder), (folder / run_folder.EVALUATION).is_file()
+    if not is_run and not is_evaluated:
+        raise InputError(f"{folder} is no folder from `tjpo train` or `tjpo eval`.")
+    figures = run_folder.read_evaluation(folder) if is_evaluated else {}
+    with run_folder.reading(folder / run_folder.EVALUATION):
+        if is_evaluated and (missing := {"method", "tasks", "episodes", "success_ci", "diversity"} - set(figures)):
+            raise KeyError(min(missing))
+        training = run_folder.read_config(folder) if is_run else figures.get("training") or {}
+    settings = {name: value for name, value in training.items() if name not in _UNTOLD and not name.startswith("eval_")}
+    if not settings.get("diversity_weight"):
+        settings = {name: value for name, value in settings.items() if name not in _OF_THE_CREDIT}
+    under = f", under a {figures['intervention']}" if figures.get("intervention") else ""
+    settings |= {"method": (figures.get("method") or training["method"]) + under}
+    settings |= {f"eval {name}": figures[name] for name in _CONDITIONS if name in figures}
+    return Result(folder, figures, run_folder.read_metrics(folder) if is_run else [], settings)
+
+
+def pool(results: Sequence[Result]) -> list[Pool]:
+    """Each pool is labelled with its method, and the settings in which it differs from the first that has them."""
+    members: dict[str, list[Result]] = {}
+    for result in results:
+        # Each seed may start from its own model, such as a shared warm start.
+        key = json.dumps(result.settings | {"model": _model_family(result)}, sort_keys=True)
+        members.setdefault(key, []).append(result)
+    usual: dict[str, Any] = {}
+    pools: list[Pool] = []
+    for key, same in members.items():
+        settings = json.loads(key)
+        changes = [f"{name} {value}" for name, value in settings.items() if usual.setdefault(name, value) != value]
+        changes = [change for change in changes if not change.startswith("method ")]
+        label = settings["method"] + (f" ({', '.join(changes)})" if changes else "")
+        taken = sum(other.label.startswith(label) for other in pools)
+        pools.append(Pool(f"{label} #{taken + 1}" if any(other.label == label for other in pools) else label, same))
+    return pools
+
+
+def _model_family(result: Result) -> str | None:
+    model = result.settings.get("model")
+    if model and Path(model).name == run_folder.MODEL and run_folder.holds_run(source := Path(model).parent):
+        settings = {name: value for name, value in run_folder.read_config(source).items() if name not in _UNTOLD}
+        return f"from a run {fingerprint(json.dumps(settings, sort_keys=True))[:4]}"
+    return model

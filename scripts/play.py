@@ -1,0 +1,78 @@
+"""Play an environment in the terminal, and watch its descriptors move."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tyro
+
+from tjpo_gym.agents.environments import make_by_id
+from tjpo_gym.conventions import is_success, optional_attribute
+from tjpo_gym.descriptors import Descriptor
+from tjpo_gym.errors import require_integer
+from tjpo_gym.records import Info
+from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
+from tjpo_gym.wrappers import DescriptorFeatures
+
+_AXES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    """Type a command, or its number in the list. End the input (Ctrl-D) to leave."""
+
+    env: tyro.conf.Positional[str]
+    """A Gymnasium id."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the environment."""
+    seed: int = 0
+    """Decides the task."""
+    task_id: str | None = None
+    """Play this task."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    refuse_repeats(arguments)
+    options = tyro.cli(Options, prog="tjpo play", args=arguments, registry=REGISTRY)
+    require_integer("seed", options.seed, 0)
+    with make_by_id(options.env, options.env_kwargs) as bare:
+        descriptors = optional_attribute(bare, "descriptors", {})
+        env = DescriptorFeatures(bare, descriptors)
+        observation, info = env.reset(
+            seed=options.seed, options={"task_id": options.task_id} if options.task_id else None
+        )
+        print(*filter(None, [optional_attribute(env, "rules"), info.get("task"), f"\n{observation}"]), sep="\n")
+        steps, total, terminated, truncated = 0, 0.0, False, False
+        while not (terminated or truncated):
+            try:
+                command = _ask(tuple(info.get("admissible_actions", ())))
+            except EOFError:
+                print()
+                return
+            observation, reward, terminated, truncated, info = env.step(command)
+            steps, total = steps + 1, total + float(reward)
+            print(
+                f"\n{observation}\nReward {float(reward):g}" + ("" if info.get("action_valid", True) else " (invalid)")
+            )
+            _show_descriptors(descriptors, info)
+        outcome = "Solved" if is_success(float(reward), terminated, truncated, info) else "Not solved"
+        print(f"{outcome} after {steps} steps, with a return of {total:g}.")
+
+
+def _ask(commands: Sequence[str]) -> str:
+    # Where the commands are themselves numbers, a number must mean only itself.
+    numbered = {} if any(map(str.isdecimal, commands)) else {str(n): c for n, c in enumerate(commands, start=1)}
+    print(*([f"[{number}] {command}" for number, command in numbered.items()] or commands), sep="  ")
+    typed = ""
+    while not typed:
+        typed = input("> ").strip()
+    return numbered.get(typed, typed)
+
+
+def _show_descriptors(descriptors: Mapping[str, Descriptor], info: Info) -> None:
+    for name, descriptor in descriptors.items():
+        axes = zip(descriptor.labels, info["descriptors"][name], info["features"][name], strict=True)
+        # The axes that this step moved come first, marked with a star.
+        ranked = sorted((axis for axis in axes if axis[1] or axis[2]), key=lambda axis: (not axis[2], -abs(axis[1])))
+        shown = [f"{label} {value:.2f}{'*' * bool(moved)}" for label, value, moved in ranked[:_AXES_SHOWN]]
+        print(f"  {name}: {'  '.join(shown) or 'nothing yet'}")

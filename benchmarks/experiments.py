@@ -1,0 +1,74 @@
+"""What reproduce.py runs, and the figures that the paper gives for it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+Setting = tuple[str, str]  # A name, and its flags.
+
+BASELINE: Setting = ("GiGPO", "--diversity-weight 0")
+_EXPLORING = (
+    ("GiGPO, trained at temperature 1.5", "--diversity-weight 0 --temperature 1.5"),
+    ("GiGPO, entropy bonus 0.1", "--diversity-weight 0 --entropy-weight 0.1"),
+)
+_AT_INFERENCE = (
+    ("presence penalty 1", "--presence-penalty 1"),
+    ("repetition penalty 1.2", "--repetition-penalty 1.2"),
+    ("played at temperature 1.5", "--temperature 1.5"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    name: str
+    command: str
+    descriptors: tuple[str, ...]
+    weights: tuple[float, ...]
+    functionals: tuple[str, ...] = ("pairwise", "determinantal")
+    other_baselines: tuple[Setting, ...] = _EXPLORING
+    at_inference: tuple[Setting, ...] = _AT_INFERENCE
+    interventions: tuple[str, ...] = ()
+    on_routes: bool = False
+    most_length: float = math.inf  # As a multiple of GiGPO's.
+    paper: dict[tuple[str, str], float] = field(default_factory=dict)  # TJPO's score over GiGPO's.
+
+    def credit(self, descriptor: str, functional: str, weight: float) -> Setting:
+        flags = f"--descriptor {descriptor} --functional {functional} --diversity-weight {weight}"
+        flags += " --credit-on-routes --credit-among-successes" * self.on_routes
+        return f"TJPO, {functional} `{descriptor}`, weight {weight:g}", flags
+
+    def aim(self, figures: dict[str, Any], descriptor: str, score: str = "pairwise") -> float | None:
+        return figures["distinct_routes"] if self.on_routes else figures["diversity"][descriptor][score]
+
+
+SUITES = {
+    suite.name: suite
+    for suite in (
+        Suite(
+            name="sokoban",
+            command="sokoban-tiny",
+            descriptors=("direction", "spatial"),
+            weights=(1, 2, 3),
+            paper={("direction", "pairwise"): 4.6, ("spatial", "pairwise"): 5.6},
+        ),
+        Suite(
+            name="routes",
+            command="sokoban-tiny --env-kwargs size=7 min_solutions=2 --eval-tasks 256",
+            descriptors=("direction",),
+            weights=(0.5, 1, 2),
+            functionals=("pairwise",),
+            other_baselines=(),
+            at_inference=(),
+            on_routes=True,
+            most_length=1.05,
+        ),
+        Suite(
+            name="alfworld",
+            command="alfworld-tiny",
+            descriptors=("location", "action"),
+            weights=(0.5, 1, 2),
+            interventions=("constraint", "disruption"),
+            paper={("location", "pairwise"): 1.6, ("location", "determinantal"): 3.2, ("action", "determinantal"): 2.2},
+        ),
+    )
+}

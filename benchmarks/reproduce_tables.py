@@ -1,0 +1,74 @@
+"""Writes a suite's tables and plots into its marked section of results.md."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from experiments import BASELINE, Suite
+from tjpo_gym.scripts.page.charts import success_against_diversity
+from tjpo_gym.scripts.page.results import Estimate, Pool, read_result
+
+
+def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path) -> None:
+    pools = {name: Pool(name, [read_result(folder) for folder in seeds]) for name, seeds in folders.items()}
+    sweep = [pool for name, pool in pools.items() if name.endswith("on training tasks")]
+    plain = [pool for pool in pools.values() if pool not in sweep and not pool.evaluated[0]["intervention"]]
+    parts = [_outcomes(suite, plain), _ratios(suite, plain, pools[BASELINE[0]])]
+    for name in suite.interventions:
+        under = [pool for pool in pools.values() if pool.evaluated[0]["intervention"] == name]
+        rows = [[p.label, _cell(p.success()), _cell(p.estimate(lambda f: max(f["pass_at_k"].values())))] for p in under]
+        parts.append(_table([f"{under[0].evaluated[0]['tasks']} cases", "Success", "pass@8"], rows))
+    parts += ["The sweep from which the weights were chosen, with seed 0:", _outcomes(suite, sweep)]
+    if not suite.on_routes:
+        (docs / "images").mkdir(parents=True, exist_ok=True)
+        picture = f"images/{suite.name}.svg"
+        svg = success_against_diversity(plain, suite.descriptors[0], with_legend=True)
+        (docs / picture).write_text(svg, encoding="utf-8")
+        parts.insert(2, f"![Success against diversity]({picture})")
+
+    page = docs / "results.md"
+    start, end = f"<!-- {suite.name}: written by reproduce.py -->", f"<!-- end of {suite.name} -->"
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    text += "" if start in text else f"\n{start}\n{end}\n"
+    before, after = text.partition(start)[0], text.partition(end)[2]
+    page.write_text("\n\n".join([before + start, *parts, end + after]), encoding="utf-8")
+
+
+def _outcomes(suite: Suite, pools: Sequence[Pool]) -> str:
+    def cells(pool: Pool) -> Iterator[str]:
+        yield from (pool.label, _cell(pool.success()))
+        for key in ("mean_length", "distinct_routes"):
+            yield _cell(pool.estimate(lambda figures, key=key: figures[key]), 2, interval=suite.on_routes)
+        for name in suite.descriptors:
+            yield from (_cell(pool.diversity(name)), _cell(pool.diversity(name, "routes"), interval=False))
+
+    headings = [heading for name in suite.descriptors for heading in (f"`{name}`", "on routes")]
+    return _table(["Setting", "Success", "Length", "Routes", *headings], [list(cells(pool)) for pool in pools])
+
+
+def _ratios(suite: Suite, pools: Sequence[Pool], baseline: Pool) -> str:
+    """Each credit by the score that it aims at, against GiGPO from the same warm start."""
+    rows = []
+    for pool in pools:
+        if named := re.match(r"TJPO, (\w+) `(\w+)`", pool.label):
+            score, descriptor = named.groups()
+            pairs = list(zip(pool.evaluated, baseline.evaluated, strict=True))
+            ours, base = zip(*([suite.aim(f, descriptor, score) or 0 for f in pair] for pair in pairs), strict=True)
+            by_seed = ", ".join(f"{one / other:.2f}" if other else "-" for one, other in zip(ours, base, strict=True))
+            points = 100 * fmean(one["success"] - other["success"] for one, other in pairs)
+            ratio = f"{fmean(ours) / fmean(base):.2f}" if any(base) else "-"
+            rows.append([pool.label, ratio, by_seed, str(suite.paper.get((descriptor, score), "-")), f"{points:+.1f}"])
+    aim = "Routes" if suite.on_routes else "Its own score"
+    return _table(["Setting", f"{aim} over GiGPO's", "By seed", "The paper's", "Points of success"], rows)
+
+
+def _cell(estimate: Estimate | None, digits: int = 3, *, interval: bool = True) -> str:
+    if estimate is None:
+        return "-"
+    bounds = interval and estimate.interval
+    return f"{estimate.mean:.{digits}f}" + (f" ± {(bounds[1] - bounds[0]) / 2:.{digits}f}" if bounds else "")
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])

@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+
+import reproduce
+from experiments import SUITES
+from support import tjpo
+
+
+@pytest.mark.parametrize(
+    ("suite", "tried", "chosen"),
+    [
+        ("sokoban", {1: (0.9, 9, 0.1), 2: (0.88, 9, 0.2), 3: (0.86, 9, 0.3)}, 2),
+        ("sokoban", {2: (0.5, 4, 0.3), 1: (0.6, 4, 0.1)}, 1),
+        ("routes", {1: (0.9, 4.1, 2), 2: (0.9, 4.3, 3)}, 1),
+    ],
+)
+def test_the_weight_is_the_most_diverse_that_keeps_success_and_length(suite, tried, chosen):
+    def figures(success, length, score):
+        return {
+            "success": success,
+            "mean_length": length,
+            "distinct_routes": score,
+            "diversity": {"d": {"pairwise": score}},
+        }
+
+    results = {weight: figures(*values) for weight, values in tried.items()}
+    assert reproduce.choose_weight(results, figures(0.9, 4, 0), SUITES[suite], "d") == chosen
+
+
+def test_a_suite_shares_warm_starts_skips_what_is_done_and_rewrites_only_its_section(tmp_path, monkeypatch):
+    commands = []
+
+    def in_this_process(command, **_):
+        commands.append(" ".join(command[1:]))
+        return reproduce.subprocess.CompletedProcess(command, tjpo(commands[-1]), stderr="")
+
+    monkeypatch.setattr(reproduce.subprocess, "run", in_this_process)
+    full = SUITES["sokoban"]
+    small = {"descriptors": ("direction",), "weights": (1,), "functionals": ("pairwise",), "other_baselines": ()}
+    monkeypatch.setitem(SUITES, "sokoban", replace(full, at_inference=full.at_inference[:1], **small))
+    flags = "--tiny-layers 1 --warm-start-steps 2 --warm-start-tasks 4 --iterations 1 --groups 2 --eval-tasks 6"
+    options = reproduce.Options(("sokoban",), seeds=2, out=tmp_path / "runs", docs=tmp_path, jobs=1, flags=flags)
+    page = tmp_path / "results.md"
+    page.write_text("Before\n<!-- sokoban: written by reproduce.py -->\nStale\n<!-- end of sokoban -->\nAfter\n")
+
+    reproduce.main(options)
+    text, ran = page.read_text(), len(commands)
+    assert sum(command.startswith("train") and "--model" not in command for command in commands) == 2
+    assert (text.startswith("Before\n"), "Stale" in text, text.endswith("\nAfter\n")) == (True, False, True)
+    assert "| GiGPO, presence penalty 1 | " in text
+    assert "Warm start" in (tmp_path / "images" / "sokoban.svg").read_text()
+    reproduce.main(options)
+    assert (page.read_text(), len(commands)) == (text, ran)

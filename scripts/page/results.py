@@ -1,6 +1,7 @@
 """Stored runs and evaluations, with those that differ only in their seed pooled."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ class Result:
     figures: dict[str, Any]  # Empty for a run that has not finished.
     metrics: list[dict[str, Any]]
     settings: dict[str, Any]
+    seed: int | None  # Of the training, if there was any.
 
 
 @dataclass(frozen=True)
@@ -81,19 +83,23 @@ def read_result(folder: Path) -> Result:
     under = f", under a {figures['intervention']}" if figures.get("intervention") else ""
     settings |= {"method": (figures.get("method") or training["method"]) + under}
     settings |= {f"eval {name}": figures[name] for name in _CONDITIONS if name in figures}
-    return Result(folder, figures, run_folder.read_metrics(folder) if is_run else [], settings)
+    metrics = run_folder.read_metrics(folder) if is_run else []
+    return Result(folder, figures, metrics, settings, training.get("seed", figures.get("seed")))
 
 
 def pool(results: Sequence[Result]) -> list[Pool]:
     """Each pool is labelled with its method, and the settings in which it differs from the first that has them."""
-    members: dict[str, list[Result]] = {}
+    members: dict[tuple[str, int], list[Result]] = {}
+    repeats: Counter[tuple[str, int | None]] = Counter()
     for result in results:
         # Each seed may start from its own model, such as a shared warm start.
         key = json.dumps(result.settings | {"model": _model_family(result)}, sort_keys=True)
-        members.setdefault(key, []).append(result)
+        # A run that was evaluated twice is not two seeds.
+        repeats[key, result.seed] += 1
+        members.setdefault((key, repeats[key, result.seed]), []).append(result)
     usual: dict[str, Any] = {}
     pools: list[Pool] = []
-    for key, same in members.items():
+    for (key, _), same in members.items():
         settings = json.loads(key)
         changes = [f"{name} {value}" for name, value in settings.items() if usual.setdefault(name, value) != value]
         changes = [change for change in changes if not change.startswith("method ")]

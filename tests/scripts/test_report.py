@@ -69,6 +69,12 @@ def test_other_conditions_are_never_pooled_and_are_named(runs):
     ]
 
 
+def test_a_run_that_was_evaluated_twice_is_not_two_seeds(runs):
+    assert tjpo(f"eval {runs / 'gigpo-0'} --seed 9 --out again") == 0
+    pools = pool([read_result(folder) for folder in (runs / "gigpo-0", Path("again"))])
+    assert [one.label for one in pools] == ["GiGPO", "GiGPO #2"]
+
+
 def test_the_same_task_of_two_runs_is_drawn_and_grouped_by_route():
     low, high = "left left up up", "up left left up"
     page = Page(f"{stored('first', low, 'right', f'down {low}')} {stored('second', high, high, low)}")

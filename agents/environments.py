@@ -57,9 +57,8 @@ class Environments:
             self.held_out = make_eval_env is not None or self.eval_split != optional_attribute(env, "split")
             seeds = (derive_seed("evaluation", index) for index in range(config.eval_tasks))
             tasks = optional_attribute(eval_env, "task_ids") or list(seeds)
-            count = min(config.eval_tasks, len(tasks))
-            # Evenly spaced, since a list may be sorted by the kind of task.
-            self.eval_tasks: list[Task] = [tasks[index * len(tasks) // count] for index in range(count)]
+            # Not the first ones, since a list may be sorted by the kind of task.
+            self.eval_tasks: list[Task] = evenly_spaced(tasks, config.eval_tasks)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"sketch": None}  # Workers have no use for it, and it may hold a whole environment.
@@ -84,6 +83,11 @@ class Environments:
         env = TimeLimit(env, _max_steps(bare))
         think = config.replies == "free"
         return HistoryPrompt(env, history=config.history, template=config.prompt, think=think, fits=self.fits)
+
+
+def evenly_spaced(tasks: Sequence[Any], most: int) -> list[Any]:
+    count = min(most, len(tasks))
+    return [tasks[index * len(tasks) // count] for index in range(count)]
 
 
 def _with_intervention(make_env: EnvFactory, name: str, cases: Sequence[InterventionCase]) -> gymnasium.Env:

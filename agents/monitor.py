@@ -41,7 +41,7 @@ class Monitor:
         for tracker in self._trackers:
             tracker.log({name: value for name, value in line.items() if value is not None}, step=iteration)
         if every and iteration % every == 0:
-            ranked = sorted(groups[0].episodes, key=lambda episode: sum(step.reward for step in episode.steps))
+            ranked = sorted(groups[0].episodes, key=metrics.total_reward)
             for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
                 run_folder.append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
 
@@ -70,7 +70,7 @@ def rollout_metrics(groups: Sequence[Group], descriptor: str | None) -> dict[str
     surprise = metrics.mean_or_none(-log_prob for sample in samples for log_prob in sample.log_probs)
     solved = metrics.successes_by_task(groups)
     scores = [Pairwise().score(descriptor_rows(episodes, descriptor)) for episodes in solved] if descriptor else []
-    returns = [[[sum(step.reward for step in episode.steps)] for episode in group.episodes] for group in groups]
+    returns = [[[metrics.total_reward(episode)] for episode in group.episodes] for group in groups]
     return {
         **metrics.outcomes(groups),
         "diversity": metrics.mean_or_none(scores),

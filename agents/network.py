@@ -17,7 +17,7 @@ _TREE_MODELS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _TREE_ATTENTION = ("eager", "sdpa")
 # The arithmetic that takes about as long as the fixed cost of a pass.
 _CPU_PASS_FLOPS, _GPU_PASS_FLOPS = 2e10, 5e12
-# With fewer weights, a token is computed about as fast as it is found in another prompt.
+# An estimate of where a token is computed about as fast as it is found in another prompt.
 _WEIGHTS_WORTH_JOINING = 2_000_000
 
 Place = tuple[int, int]  # A row of a pass, and a column.

@@ -85,10 +85,14 @@ def outcomes(groups: Sequence[Group]) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group.episodes]
     return {
         "success": fmean(episode.success for episode in episodes),
-        "mean_return": fmean(sum(step.reward for step in episode.steps) for episode in episodes),
+        "mean_return": fmean(map(total_reward, episodes)),
         "mean_length": fmean(len(episode.steps) for episode in episodes),
         "invalid_rate": fmean(not step.valid for episode in episodes for step in episode.steps),
     }
+
+
+def total_reward(episode: Episode) -> float:
+    return sum(step.reward for step in episode.steps)
 
 
 def successes_by_task(groups: Sequence[Group]) -> list[list[Episode]]:

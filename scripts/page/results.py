@@ -49,12 +49,10 @@ class Pool:
     def estimate(self, value: Callable[[Any], Any], interval: Callable[[Any], Any] = lambda _: None) -> Estimate | None:
         """The mean over seeds with its 95% t interval; for a single seed, its own `interval` over tasks."""
         values = [found for figures in self.evaluated if (found := value(figures)) is not None]
-        if len(values) < 2:
-            return (
-                Estimate(values[0], interval(self.evaluated[0]) if len(self.evaluated) == 1 else None)
-                if values
-                else None
-            )
+        if not values:
+            return None
+        if len(values) == 1:
+            return Estimate(values[0], interval(self.evaluated[0]) if len(self.evaluated) == 1 else None)
         margin = student.ppf(0.975, len(values) - 1) * stdev(values) / len(values) ** 0.5
         return Estimate(fmean(values), (fmean(values) - margin, fmean(values) + margin))
 

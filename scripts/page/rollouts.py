@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.environments import evenly_spaced
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 
@@ -36,9 +37,7 @@ def tasks_to_show(folders: Sequence[Path]) -> list[Task]:
     ids = [task for task in every if all(task in found for found in varieties)] or every
     ranked = sorted(ids, key=lambda task: max(found.get(task, (0, 0)) for found in varieties), reverse=True)
     varied = ranked[: MOST_TASKS // 2]
-    rest = [task for task in ids if task not in varied]
-    count = min(len(rest), MOST_TASKS // 2)
-    chosen = varied + [rest[index * len(rest) // count] for index in range(count)]
+    chosen = varied + evenly_spaced([task for task in ids if task not in varied], MOST_TASKS // 2)
 
     played = [
         {

@@ -6,6 +6,7 @@ from typing import Any
 
 Setting = tuple[str, str]  # A name, and its flags.
 
+WARM = "Warm start"
 BASELINE: Setting = ("GiGPO", "--diversity-weight 0")
 _EXPLORING = (
     ("GiGPO, trained at temperature 1.5", "--diversity-weight 0 --temperature 1.5"),

@@ -3,23 +3,26 @@
 It takes hours. Stop it at any time: what has finished is not run again.
 """
 
+import io
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tyro
 
-from experiments import BASELINE, SUITES, Suite
+from experiments import BASELINE, SUITES, WARM, Suite
 from reproduce_tables import write_tables
+from tjpo_gym.scripts.main import main as tjpo
 
 MOST_SUCCESS_LOST = 0.03
+
+Job = tuple[Path, list[str]]  # A folder, and the arguments of the `tjpo` command that fills it.
 
 
 @dataclass(frozen=True)
@@ -38,70 +41,52 @@ class Options:
 class Lab:
     """The runs of one suite, in folders named SETTING/SEED."""
 
-    def __init__(self, suite: Suite, options: Options) -> None:
-        self.suite, self.options, self.root = suite, options, options.out / suite.name
+    def __init__(self, suite: Suite, options: Options, pool: Executor) -> None:
+        self.suite, self.options, self.pool = suite, options, pool
 
     def run_all(self) -> dict[str, list[Path]]:
         suite, seeds = self.suite, range(self.options.seeds)
-        self.together([partial(self.warm_start, seed) for seed in seeds])
+        self.run((self.folder(WARM, seed), [*self.command(seed), "--iterations", "0"]) for seed in seeds)
 
-        sweep = {
-            (name, weight): suite.credit(name, "pairwise", weight)
-            for name in suite.descriptors
-            for weight in suite.weights
-        }
-        self.together([partial(self.try_out, *setting) for setting in (BASELINE, *sweep.values())])
+        sweep = {(name, w): suite.credit(name, "pairwise", w) for name in suite.descriptors for w in suite.weights}
+        tried = self.try_out(dict([BASELINE, *sweep.values()]))
         settings = dict([BASELINE, *suite.other_baselines])
         for name in suite.descriptors:
-            weight = choose_weight(
-                {w: self.try_out(*sweep[name, w]) for w in suite.weights}, self.try_out(*BASELINE), suite, name
-            )
+            by_weight = {weight: figures_in(tried[sweep[name, weight][0]]) for weight in suite.weights}
+            weight = choose_weight(by_weight, figures_in(tried[BASELINE[0]]), suite, name)
             settings |= dict(suite.credit(name, functional, weight) for functional in suite.functionals)
 
-        self.together([partial(self.train, *setting, seed) for seed in seeds for setting in settings.items()])
+        self.run(self.training(*setting, seed) for seed in seeds for setting in settings.items())
         evaluations = {f"{BASELINE[0]}, {name}": (BASELINE[0], flags) for name, flags in suite.at_inference}
         evaluations |= {f"{s}, {name}": (s, f"--intervention {name}") for name in suite.interventions for s in settings}
-        self.together([partial(self.evaluate, name, *how, seed) for name, how in evaluations.items() for seed in seeds])
+        self.run(self.evaluation(name, *how, seed) for name, how in evaluations.items() for seed in seeds)
 
-        tried = {
-            f"{name}, on training tasks": [self.folder(f"{name}, train", 0)] for name, _ in (BASELINE, *sweep.values())
-        }
-        return {
-            name: [self.folder(name, seed) for seed in seeds] for name in ["Warm start", *settings, *evaluations]
-        } | tried
+        folders = {name: [self.folder(name, seed) for seed in seeds] for name in [WARM, *settings, *evaluations]}
+        return folders | {f"{name}, on training tasks": [folder] for name, folder in tried.items()}
 
-    def together(self, jobs: Sequence[Any]) -> None:
-        with ThreadPoolExecutor(self.options.jobs) as pool:
-            list(pool.map(lambda job: job(), jobs))
+    def try_out(self, settings: dict[str, str]) -> dict[str, Path]:
+        """The first seed's evaluations on training tasks, which are all that the choice of a weight may see."""
+        self.run(self.training(*setting, 0) for setting in settings.items())
+        jobs = {name: self.evaluation(f"{name}, train", name, "--split train", 0) for name in settings}
+        self.run(jobs.values())
+        return {name: folder for name, (folder, _) in jobs.items()}
+
+    def training(self, setting: str, flags: str, seed: int) -> Job:
+        start = ["--model", str(self.folder(WARM, seed) / "model"), "--warm-start-steps", "0"]
+        return self.folder(setting, seed), [*self.command(seed), *start, *flags.split()]
+
+    def evaluation(self, name: str, setting: str, flags: str, seed: int) -> Job:
+        return self.folder(name, seed), ["eval", str(self.folder(setting, seed)), "--device", "cpu", *flags.split()]
+
+    def command(self, seed: int) -> list[str]:
+        return f"train {self.suite.command} {self.options.flags} --device cpu --seed {seed}".split()
 
     def folder(self, setting: str, seed: int) -> Path:
-        return self.root / setting.replace(",", "").replace("`", "").replace(" ", "-") / str(seed)
+        name = setting.replace(",", "").replace("`", "").replace(" ", "-")
+        return self.options.out / self.suite.name / name / str(seed)
 
-    def warm_start(self, seed: int) -> None:
-        tjpo(self.folder("Warm start", seed), *self.training(seed), "--iterations", "0")
-
-    def train(self, setting: str, flags: str, seed: int) -> None:
-        start = ["--model", str(self.folder("Warm start", seed) / "model"), "--warm-start-steps", "0"]
-        tjpo(self.folder(setting, seed), *self.training(seed), *start, *flags.split())
-
-    def evaluate(self, name: str, setting: str, flags: str, seed: int) -> dict[str, Any]:
-        return tjpo(self.folder(name, seed), "eval", str(self.folder(setting, seed)), "--device", "cpu", *flags.split())
-
-    def try_out(self, setting: str, flags: str) -> dict[str, Any]:
-        """The first seed's figures on training tasks, which are all that the choice of a weight may see."""
-        self.train(setting, flags, 0)
-        return self.evaluate(f"{setting}, train", setting, "--split train", 0)
-
-    def training(self, seed: int) -> list[str]:
-        return [
-            "train",
-            *self.suite.command.split(),
-            *self.options.flags.split(),
-            "--device",
-            "cpu",
-            "--seed",
-            str(seed),
-        ]
+    def run(self, jobs: Iterable[Job]) -> None:
+        list(self.pool.map(run_unless_done, jobs))
 
 
 def choose_weight(tried: dict[float, dict[str, Any]], baseline: dict[str, Any], suite: Suite, descriptor: str) -> float:
@@ -115,23 +100,36 @@ def choose_weight(tried: dict[float, dict[str, Any]], baseline: dict[str, Any], 
     return max(kept, key=lambda weight: suite.aim(tried[weight], descriptor) or 0, default=min(tried))
 
 
-def tjpo(folder: Path, *arguments: str) -> dict[str, Any]:
+def run_unless_done(job: Job) -> None:
+    folder, arguments = job
     done = folder / "command.json"
-    if not done.exists() or json.loads(done.read_bytes()) != list(arguments):
-        print(folder, flush=True)
-        command = [str(Path(sys.executable).with_name("tjpo")), *arguments, "--out", str(folder), "--overwrite"]
-        finished = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
-        if finished.returncode:
-            raise SystemExit(f"{' '.join(command)} failed:\n{finished.stderr}")
-        done.write_text(json.dumps(arguments))
+    if done.exists() and json.loads(done.read_bytes()) == arguments:
+        return
+    print(folder, flush=True)
+    done.unlink(missing_ok=True)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+        failed = tjpo([*arguments, "--out", str(folder), "--overwrite"])
+    if failed:
+        raise SystemExit(f"tjpo {' '.join(arguments)} failed:\n{errors.getvalue()}")
+    done.write_text(json.dumps(arguments))
+
+
+def figures_in(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "eval.json").read_bytes())
+
+
+def workers(count: int) -> Executor:
+    """They last for all runs, since each keeps the levels that it has generated."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def main(options: Options) -> None:
     if unknown := set(options.suites) - set(SUITES):
         raise SystemExit(f"the suites are {', '.join(SUITES)}; got {', '.join(unknown)}.")
-    for name in options.suites:
-        write_tables(SUITES[name], Lab(SUITES[name], options).run_all(), options.docs)
+    with workers(options.jobs) as pool:
+        for name in options.suites:
+            write_tables(SUITES[name], Lab(SUITES[name], options, pool).run_all(), options.docs)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 import reproduce
 from experiments import SUITES
-from support import tjpo
+from tjpo_gym.scripts.main import main
 
 
 @pytest.mark.parametrize(
@@ -31,11 +32,12 @@ def test_the_weight_is_the_most_diverse_that_keeps_success_and_length(suite, tri
 def test_a_suite_shares_warm_starts_skips_what_is_done_and_rewrites_only_its_section(tmp_path, monkeypatch):
     commands = []
 
-    def in_this_process(command, **_):
-        commands.append(" ".join(command[1:]))
-        return reproduce.subprocess.CompletedProcess(command, tjpo(commands[-1]), stderr="")
+    def recorded(arguments):
+        commands.append(" ".join(arguments))
+        return main(arguments)
 
-    monkeypatch.setattr(reproduce.subprocess, "run", in_this_process)
+    monkeypatch.setattr(reproduce, "workers", ThreadPoolExecutor)
+    monkeypatch.setattr(reproduce, "tjpo", recorded)
     full = SUITES["sokoban"]
     small = {"descriptors": ("direction",), "weights": (1,), "functionals": ("pairwise",), "other_baselines": ()}
     monkeypatch.setitem(SUITES, "sokoban", replace(full, at_inference=full.at_inference[:1], **small))

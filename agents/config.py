@@ -24,7 +24,7 @@ class TrainConfig:
     """Such as cpu, cuda or cuda:1. By default, the best one present."""
 
     env: str
-    """A Gymnasium id."""
+    """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, for training and evaluation."""
     prompt: str | None = None
@@ -55,7 +55,8 @@ class TrainConfig:
     diversity_weight: float = 0.5
     """The weight of TJPO's diversity credit. 0 leaves the base advantage as it is."""
     descriptor: str | None = None
-    """Which of the environment's descriptors the credit uses. By default, its first."""
+    """One of the environment's, a template (commands, verbs, transitions, visits, visits=KEY) or module:attribute.
+    By default, the environment's first, or a template if it has none."""
     functional: Literal["pairwise", "determinantal"] = "pairwise"
     """How the diversity of a group is measured."""
     credit_on_routes: bool = False

@@ -20,7 +20,7 @@ from tjpo_gym.agents.packing import Query
 from tjpo_gym.agents.policy import LanguagePolicy, Sample, Scores, entropies_of, require_finite
 from tjpo_gym.agents.prompts import PromptEncoder
 from tjpo_gym.agents.trie import Fork, Tokens, Trie
-from tjpo_gym.conventions import admissible_actions, format_reply
+from tjpo_gym.conventions import admissible_actions, format_reply, require_sayable
 from tjpo_gym.records import Reply, Turn
 
 Node = tuple[Tokens, Fork]  # A fork, and the prompt behind which it stands.
@@ -115,6 +115,7 @@ class ConstrainedPolicy(LanguagePolicy):
             yield {node: row for row, node in enumerate(source)}, allowed.log_softmax(dim=1)
 
     def _trie(self, commands: tuple[str, ...]) -> Trie:
+        require_sayable(commands)
         # The closing tag is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
         replies = map(format_reply, commands)
         return Trie({reply: tuple(self._encode_reply(reply)) for reply in replies})

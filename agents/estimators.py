@@ -10,6 +10,7 @@ from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.policy import Sample
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
+from tjpo_gym.metrics import describe_all
 from tjpo_gym.records import Episode, Group, decision_points
 from tjpo_gym.routes import erase_loops
 
@@ -28,11 +29,11 @@ def tjpo_terms(group: Group, config: TrainConfig, environments: Environments) ->
         terms["step"] = step_term(
             rewards, anchors, gamma=config.gamma, weight=config.step_weight, normalize=config.normalize
         )
-    if config.diversity_weight and (name := environments.descriptor):
-        describe = environments.descriptors[name]
+    if config.diversity_weight:
+        name = environments.descriptor
         terms["diversity"] = diversity_term(
             rewards,
-            np.array([describe(erase_loops(episode)) for episode in episodes])
+            describe_all(name, environments.descriptors[name], map(erase_loops, episodes))
             if config.credit_on_routes
             else descriptor_rows(episodes, name),
             weight=config.diversity_weight,

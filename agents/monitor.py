@@ -65,11 +65,11 @@ class Monitor:
         return tracker
 
 
-def rollout_metrics(groups: Sequence[Group], descriptor: str | None) -> dict[str, Any]:
+def rollout_metrics(groups: Sequence[Group], descriptor: str) -> dict[str, Any]:
     samples: list[Sample] = [step.extra for group in groups for episode in group.episodes for step in episode.steps]
     surprise = metrics.mean_or_none(-log_prob for sample in samples for log_prob in sample.log_probs)
     solved = metrics.successes_by_task(groups)
-    scores = [Pairwise().score(descriptor_rows(episodes, descriptor)) for episodes in solved] if descriptor else []
+    scores = [Pairwise().score(descriptor_rows(episodes, descriptor)) for episodes in solved]
     returns = [[[metrics.total_reward(episode)] for episode in group.episodes] for group in groups]
     return {
         **metrics.outcomes(groups),
@@ -96,6 +96,6 @@ def work_metrics(line: Mapping[str, Any], tokens_run: int, config: TrainConfig) 
     return {"tokens_per_second": tokens / line["seconds"], "work_saved": 1 - tokens_run / (passes * tokens)}
 
 
-def evaluation_metrics(summary: Mapping[str, Any], descriptor: str | None) -> dict[str, Any]:
+def evaluation_metrics(summary: Mapping[str, Any], descriptor: str) -> dict[str, Any]:
     line = {f"eval_{name}": summary[name] for name in ("success", "mean_length", "invalid_rate")}
-    return line | {"eval_diversity": summary["diversity"].get(descriptor, {}).get("pairwise")}
+    return line | {"eval_diversity": summary["diversity"][descriptor]["pairwise"]}

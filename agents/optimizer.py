@@ -2,6 +2,8 @@
 
 import torch
 
+from tjpo_gym.errors import NotFiniteError
+
 _RAMP_SHARE = 0.05
 
 
@@ -20,7 +22,7 @@ class Optimizer:
         """Apply the gradient that has been accumulated, and clear it. It counts as `share` of a scheduled update."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
         if not norm.isfinite():
-            raise FloatingPointError("the gradient is not finite, so it was not applied; lower the learning rate.")
+            raise NotFiniteError("the gradient is not finite, so it was not applied; lower the learning rate.")
         rate = self._peak_rate
         if self._updates:
             rate *= min((self._done + share) / (_RAMP_SHARE * self._updates), 1 - self._done / self._updates)

@@ -11,6 +11,7 @@ import torch
 from tjpo_gym.agents.network import Network
 from tjpo_gym.agents.prompts import PromptEncoder
 from tjpo_gym.agents.trie import Tokens
+from tjpo_gym.errors import NotFiniteError
 from tjpo_gym.records import Policy
 
 
@@ -85,7 +86,7 @@ class LanguagePolicy(ABC):
 
 def require_finite(log_probs: torch.Tensor) -> None:
     if not log_probs.isfinite().all():
-        raise FloatingPointError("the model's output is not finite; lower the learning rate.")
+        raise NotFiniteError("the model's output is not finite; lower the learning rate.")
 
 
 def entropies_of(log_probs: torch.Tensor) -> torch.Tensor:

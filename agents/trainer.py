@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
@@ -42,13 +43,15 @@ def train(
     team.from_leader(lambda: run_folder.check_available(config))
     monitor.check_trackers(config)
     environments = Environments(config, make_env, make_eval_env)
+    config = replace(config, descriptor=environments.descriptor)
     with memory_advice("loading the model"):
         policy, to_imitate = starting_policy(config, environments, team.device)
     method = config.method if advantage is None else "custom advantage"
     folder = team.from_leader(lambda: run_folder.create(config, method, made_env_in_python=make_env is not None))
     if team.leads:
         size, device = policy.model.num_parameters(), team.device if team.size == 1 else f"{team.size} processes"
-        tqdm.write(f"{method}: {config.env}, {size:,} parameters on {device}, run folder {folder}")
+        setting = f"{config.env}, descriptor {config.descriptor}, {size:,} parameters on {device}"
+        tqdm.write(f"{method}: {setting}, run folder {folder}")
 
     earlier, last = {}, None
     with closing(monitor.Monitor(config, folder)) if team.leads else nullcontext() as log:

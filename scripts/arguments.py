@@ -15,10 +15,15 @@ class Typed(dict[str, Any]):
     """Arguments that the user typed, even if they equal the preset's."""
 
 
+def flags_in(arguments: Sequence[str]) -> list[str]:
+    """The settings that were typed, by their names in Python."""
+    return [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
+
+
 def refuse_repeats(arguments: Sequence[str]) -> None:
-    flags = [argument.partition("=")[0].replace("_", "-") for argument in arguments]
-    for flag in ("--env-kwargs", "--eval-env-kwargs"):
-        if flags.count(flag) > 1:  # tyro would keep only the last.
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        if flags_in(arguments).count(name) > 1:  # tyro would keep only the last.
+            flag = "--" + name.replace("_", "-")
             raise InputError(f"{flag} is given twice; put all of its values after one, as in {flag} a=1 b=2.")
 
 

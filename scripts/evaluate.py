@@ -31,6 +31,8 @@ class Options:
     """Arguments of the environment to add or change."""
     split: str | None = None
     """The environment's split."""
+    descriptor: str | None = None
+    """A template or module:attribute to score, besides the environment's own descriptors."""
     intervention: Literal["constraint", "disruption"] | None = None
     """Play the tasks that have two ways, with each way forbidden or blocked in turn."""
     tasks: int | None = None
@@ -63,6 +65,7 @@ class Options:
 
 _SAME_NAME = (
     "seed",
+    "descriptor",
     "replies",
     "max_reply_tokens",
     "device",

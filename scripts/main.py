@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.scripts import evaluate, play, report, train
+from tjpo_gym.errors import InputError, NotFiniteError, require_choice
+from tjpo_gym.scripts import check, evaluate, play, report, train
 
-_SUBCOMMANDS = {"train": train, "eval": evaluate, "report": report, "play": play}
+_SUBCOMMANDS = {"train": train, "eval": evaluate, "report": report, "check": check, "play": play}
 _USAGE_ERROR, _INTERRUPTED = 2, 130
 
 
@@ -20,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 print(f"  {command:8}{module.__doc__}")
         else:
             require_choice("the command", name, _SUBCOMMANDS)
-            _SUBCOMMANDS[name].main(rest)
-    except (InputError, FloatingPointError) as error:
+            return _SUBCOMMANDS[name].main(rest) or 0
+    except (InputError, NotFiniteError) as error:
         print(f"tjpo: {error}", file=sys.stderr)
         return _USAGE_ERROR
     except KeyboardInterrupt:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import tyro
 
-from tjpo_gym.agents.environments import make_by_id
 from tjpo_gym.conventions import is_success, optional_attribute
+from tjpo_gym.descriptor_names import find_descriptors
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
 from tjpo_gym.records import Info
+from tjpo_gym.registry import make_by_id
 from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
 from tjpo_gym.wrappers import DescriptorFeatures
 
@@ -25,6 +27,8 @@ class Options:
     """A Gymnasium id."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment."""
+    descriptor: str | None = None
+    """A template or module:attribute to watch, besides the environment's own descriptors."""
     seed: int = 0
     """Decides the task."""
     task_id: str | None = None
@@ -35,8 +39,9 @@ def main(arguments: Sequence[str]) -> None:
     refuse_repeats(arguments)
     options = tyro.cli(Options, prog="tjpo play", args=arguments, registry=REGISTRY)
     require_integer("seed", options.seed, 0)
-    with make_by_id(options.env, options.env_kwargs) as bare:
-        descriptors = optional_attribute(bare, "descriptors", {})
+    make_env = partial(make_by_id, options.env, options.env_kwargs)
+    with make_env() as bare:
+        _, descriptors = find_descriptors(bare, make_env, options.descriptor)
         env = DescriptorFeatures(bare, descriptors)
         observation, info = env.reset(
             seed=options.seed, options={"task_id": options.task_id} if options.task_id else None

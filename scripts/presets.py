@@ -71,6 +71,25 @@ PRESETS = {
             learning_rate=1.5e-4,
         ),
     ),
+    "tiny": (
+        "A tiny transformer on the environment that --env names, which needs only admissible actions: no expert.",
+        TrainConfig(
+            env=tyro.MISSING,
+            prompt="{task}\n{history}\n{observation}",
+            # Rewards are standardised, and a shorter route then stands a whole deviation ahead. The credit must too.
+            diversity_weight=2.0,
+            credit_on_routes=True,
+            credit_among_successes=True,
+            tiny_layers=2,
+            warm_start_tasks=200,
+            iterations=150,
+            groups=16,
+            learning_rate=1e-3,
+            # With no expert, an action that is given up early is never tried again.
+            entropy_weight=0.5,
+            eval_tasks=128,
+        ),
+    ),
     "sokoban-smol": (
         "SmolLM2-135M-Instruct on 6 x 6 Sokoban, choosing among the moves: about 20 minutes on a CPU.",
         TrainConfig(

@@ -7,7 +7,7 @@ import tyro
 
 from tjpo_gym import agents
 from tjpo_gym.errors import require_choice
-from tjpo_gym.scripts.arguments import REGISTRY, Typed, refuse_repeats
+from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, refuse_repeats
 from tjpo_gym.scripts.presets import PRESETS
 
 
@@ -33,7 +33,11 @@ def parse(arguments: Sequence[str]) -> agents.TrainConfig:
     config = tyro.extras.overridable_config_cli(
         PRESETS, prog="tjpo train", description=__doc__, args=arguments, registry=REGISTRY
     )
-    return _keep_preset_arguments(config, PRESETS[arguments[0]][1])
+    preset = PRESETS[arguments[0]][1]
+    if config.env != preset.env:  # What the preset says of its own game does not hold for another.
+        untold = {"descriptor", "eval_split"} - set(flags_in(arguments))
+        config = replace(config, **dict.fromkeys(untold))  # type: ignore[arg-type]
+    return _keep_preset_arguments(config, preset)
 
 
 def _keep_preset_arguments(config: agents.TrainConfig, preset: agents.TrainConfig) -> agents.TrainConfig:

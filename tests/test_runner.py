@@ -162,7 +162,7 @@ def test_a_workers_error_comes_with_its_traceback_and_the_runner_recovers():
     with GroupRunner(Fragile, workers=2) as runner:
         with pytest.raises(KeyError, match="broken step") as caught:
             runner.collect(always("raise"), range(4))
-        assert "test_runner.py" in caught.value.__notes__[0]
+        assert "test_runner.py" in caught.value.__notes__[-1]
         assert runner.collect(always("forward"), range(4)) == collect(Fragile, always("forward"), range(4))
 
 

@@ -1,14 +1,17 @@
 """The optional items that an environment may offer, and what stands in for each one that it lacks."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
-from tjpo_gym.records import Info
+from tjpo_gym.records import Episode, Info, Step
 
 ACTION_START, ACTION_END = "<action>", "</action>"
+DEFAULT_MAX_STEPS = 50
 
 
 def format_reply(command: str) -> str:
@@ -27,8 +30,22 @@ def command_in(reply: str) -> str:
     return command.partition(ACTION_END)[0].strip() if opened else ""
 
 
+def require_sayable(commands: Iterable[Any]) -> None:
+    for command in commands:
+        if not isinstance(command, str) or not command or command_in(format_reply(command)) != command:
+            raise InputError(
+                f"no reply can give the admissible action {command!r}; make it a string that is not empty, "
+                "with no space at either end and no <action> or <think> tag."
+            )
+
+
 def optional_attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
+
+
+def max_steps_of(env: gymnasium.Env) -> int:
+    # An inner TimeLimit keeps its limit under this name, whether it came from the registry or from a factory.
+    return optional_attribute(env, "max_steps") or optional_attribute(env, "_max_episode_steps", DEFAULT_MAX_STEPS)
 
 
 def raw_observation(observation: Any, info: Info) -> Any:
@@ -37,11 +54,11 @@ def raw_observation(observation: Any, info: Info) -> Any:
 
 
 def state_of(observation: Any, info: Info) -> str:
-    return info["state_key"] if "state_key" in info else _as_text(raw_observation(observation, info))
+    return info["state_key"] if "state_key" in info else as_text(raw_observation(observation, info))
 
 
 def task_of(first_observation: Any, info: Info) -> str:
-    return str(info["task_id"]) if "task_id" in info else _as_text(raw_observation(first_observation, info))
+    return str(info["task_id"]) if "task_id" in info else as_text(raw_observation(first_observation, info))
 
 
 def is_success(reward: float, terminated: bool, truncated: bool, info: Info) -> bool:
@@ -58,5 +75,18 @@ def admissible_actions(info: Info) -> tuple[str, ...]:
     return commands
 
 
-def _as_text(observation: Any) -> str:
-    return observation if isinstance(observation, str) else fingerprint(observation)
+def as_text(value: Any) -> str:
+    """Text that tells values apart, and can be read where the value is text or a whole number."""
+    value = value.item() if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 else value
+    return str(value) if isinstance(value, str | int) else fingerprint(value)
+
+
+def as_the_environment_saw(episode: Episode) -> Episode:
+    """With its own observations and commands, in place of prompts and replies. Unparsed replies never reached it."""
+    steps = [
+        Step(raw_observation(step.observation, step.info), step.command, step.reward, step.info)
+        for step in episode.steps
+        if step.valid or as_text(step.command)
+    ]
+    first = raw_observation(episode.initial_observation, episode.initial_info)
+    return Episode(episode.task_id, first, episode.initial_info, steps, episode.success)

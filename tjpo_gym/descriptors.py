@@ -1,11 +1,14 @@
 """Descriptors: pure functions from an episode to a vector that says how the task was approached."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 
+from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode
 
 __all__ = ["Descriptor", "Frequencies"]
@@ -20,8 +23,8 @@ class Descriptor(Protocol):
     def __call__(self, episode: Episode, /) -> np.ndarray: ...
 
 
-class Frequencies(ABC):
-    """A descriptor that counts events and divides by their total. Invalid steps count for nothing."""
+class Counts(ABC):
+    """A descriptor that counts events. Invalid steps count for nothing."""
 
     labels: Sequence[str]
 
@@ -37,9 +40,64 @@ class Frequencies(ABC):
                 counts[axis] += 1
         return counts
 
+    def value(self, totals: np.ndarray) -> np.ndarray:
+        return totals.copy()
+
     def __call__(self, episode: Episode) -> np.ndarray:
-        return as_frequencies(np.sum([self.counts(episode, time) for time in range(len(episode.steps) + 1)], axis=0))
+        return self.value(np.sum([self.counts(episode, time) for time in range(len(episode.steps) + 1)], axis=0))
 
 
-def as_frequencies(counts: np.ndarray) -> np.ndarray:
-    return counts / (counts.sum() or 1.0)
+class Frequencies(Counts):
+    """A descriptor that counts events and divides by their total. Invalid steps count for nothing."""
+
+    def value(self, totals: np.ndarray) -> np.ndarray:
+        return totals / (totals.sum() or 1.0)
+
+
+def require_descriptor(name: str, descriptor: object) -> None:
+    if not callable(descriptor) or not hasattr(descriptor, "labels"):
+        raise InputError(
+            f"descriptor {name!r} must be a callable with `labels`; got {descriptor!r}. "
+            "tjpo_gym.templates.EpisodeFunction makes one of a plain function."
+        )
+
+
+def describe(name: str, descriptor: Descriptor, episode: Episode) -> np.ndarray:
+    """The descriptor's value. Whatever goes wrong is reported with the task and the step."""
+    with locating_errors(name, episode):
+        given = descriptor(episode)
+    value = as_vector(given)
+    if value is None or len(value) != len(descriptor.labels) or not np.isfinite(value).all():
+        raise InputError(
+            f"descriptor {name!r}{_source(descriptor)} must give one finite number for each of its "
+            f"{len(descriptor.labels)} labels; {_place(episode)} it gave {given!r}."
+        )
+    return value
+
+
+def as_vector(given: Any) -> np.ndarray | None:
+    try:
+        value = np.array(given, dtype=np.float64, ndmin=1)
+    except (TypeError, ValueError):
+        return None
+    return value if value.ndim == 1 else None
+
+
+@contextmanager
+def locating_errors(name: str, episode: Episode) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In descriptor {name!r}, {_place(episode)}.")
+        raise
+
+
+def _place(episode: Episode) -> str:
+    return f"at step {len(episode.steps)} of task {episode.task_id!r}"
+
+
+def _source(descriptor: Descriptor) -> str:
+    """A wrong value has no traceback, so this says where the code stands that gave it."""
+    function = getattr(descriptor, "function", descriptor)
+    code = getattr(function if inspect.isroutine(function) else type(function).__call__, "__code__", None)
+    return f' (File "{code.co_filename}", line {code.co_firstlineno}, in {code.co_name})' if code else ""

@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A wrong setting or input. The command prints its message without a traceback."""
 
 
+class NotFiniteError(FloatingPointError):
+    """Training has diverged. The command prints this message too without a traceback."""
+
+
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

@@ -1,6 +1,7 @@
 """Hosts keep many environments each, in this process or in a worker, and call them in batches."""
 
 import contextlib
+import math
 import multiprocessing
 import multiprocessing.connection
 import pickle
@@ -13,6 +14,7 @@ import gymnasium
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from tjpo_gym.errors import InputError
+from tjpo_gym.place import Place
 
 EnvFactory = Callable[[], gymnasium.Env]
 Method = Literal["reset", "step"]
@@ -27,22 +29,36 @@ class LocalHost:
     def __init__(self, make_env: EnvFactory) -> None:
         self._make_env = make_env
         self._envs: dict[int, gymnasium.Env] = {}
+        self._places: dict[int, Place] = {}
 
     def send(self, method: Method, calls: Calls) -> None:
         self._request = method, calls
 
     def receive(self) -> dict[int, tuple]:
         method, calls = self._request
-        if method == "step":
-            return {member: self._envs[member].step(action) for member, action in calls.items()}
-        for member in calls:
-            if member not in self._envs:
-                self._envs[member] = self._make_new()
-        return {member: self._envs[member].reset(**kwargs) for member, kwargs in calls.items()}
+        call = self.step if method == "step" else self.reset
+        return {member: call(member, argument) for member, argument in calls.items()}
 
     def close(self) -> None:
         while self._envs:
             self._envs.popitem()[1].close()
+
+    def reset(self, member: int, arguments: dict[str, Any]) -> tuple:
+        if member not in self._envs:
+            self._envs[member] = self._make_new()
+        place = self._places[member] = Place(arguments)
+        with place:
+            place.start = observation, info = self._envs[member].reset(**arguments)
+        return observation, info
+
+    def step(self, member: int, action: Any) -> tuple:
+        place = self._places[member]
+        place.advance(action)
+        with place:
+            result = self._envs[member].step(action)
+            if not math.isfinite(result[1]):
+                raise InputError(f"a reward must be finite; the environment gave {result[1]} {place}.")
+        return result
 
     def _make_new(self) -> gymnasium.Env:
         env = self._make_env()

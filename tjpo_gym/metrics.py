@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tjpo_gym.descriptors import Descriptor
+from tjpo_gym.conventions import as_the_environment_saw
+from tjpo_gym.descriptors import Descriptor, describe
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops
@@ -45,14 +46,14 @@ class _Task:
         self.group, self.successes = group, [episode for episode in group.episodes if episode.success]
         routes = [erase_loops(episode) for episode in self.successes]
         self.distinct_routes = len(set(map(commands_of, routes)))
-        self.points = {name: np.array(list(map(describe, self.successes))) for name, describe in descriptors.items()}
+        self.points = {name: describe_all(name, one, self.successes) for name, one in descriptors.items()}
         self.scores = {
             name: {
                 "pairwise": Pairwise().score(self.points[name]),
                 "determinantal": _relative_volume(self.points[name]),
-                "routes": Pairwise().score([describe(route) for route in routes]),
+                "routes": Pairwise().score(describe_all(name, descriptor, routes)),
             }
-            for name, describe in descriptors.items()
+            for name, descriptor in descriptors.items()
             if len(routes) >= 2
         }
 
@@ -89,6 +90,11 @@ def outcomes(groups: Sequence[Group]) -> dict[str, float]:
         "mean_length": fmean(len(episode.steps) for episode in episodes),
         "invalid_rate": fmean(not step.valid for episode in episodes for step in episode.steps),
     }
+
+
+def describe_all(name: str, descriptor: Descriptor, episodes: Iterable[Episode]) -> np.ndarray:
+    """A row for each of the runner's episodes, which the descriptor sees as it does inside `DescriptorFeatures`."""
+    return np.array([describe(name, descriptor, as_the_environment_saw(episode)) for episode in episodes])
 
 
 def total_reward(episode: Episode) -> float:

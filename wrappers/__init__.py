@@ -1,14 +1,23 @@
 """Gymnasium wrappers. Their order, innermost first:
 
-environment, `DescriptorFeatures`, `AnchorState`, `ParseAction`, Gymnasium's `TimeLimit`, `HistoryPrompt`.
-`Constraint` and `Disruption` change the task itself, so they go directly around the environment.
+environment, `DescriptorFeatures`, `AnchorState`, `ParseAction`, Gymnasium's `TimeLimit`, `DiversityBonus`,
+`HistoryPrompt`. `Constraint` and `Disruption` change the task itself, so they go directly around the environment.
 """
 
 from tjpo_gym.wrappers.anchor_state import AnchorState
 from tjpo_gym.wrappers.constraint import Constraint
 from tjpo_gym.wrappers.descriptor_features import DescriptorFeatures
 from tjpo_gym.wrappers.disruption import Disruption
+from tjpo_gym.wrappers.diversity_bonus import DiversityBonus
 from tjpo_gym.wrappers.history_prompt import HistoryPrompt
 from tjpo_gym.wrappers.parse_action import ParseAction
 
-__all__ = ["AnchorState", "Constraint", "DescriptorFeatures", "Disruption", "HistoryPrompt", "ParseAction"]
+__all__ = [
+    "AnchorState",
+    "Constraint",
+    "DescriptorFeatures",
+    "Disruption",
+    "DiversityBonus",
+    "HistoryPrompt",
+    "ParseAction",
+]

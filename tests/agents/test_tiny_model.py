@@ -17,3 +17,9 @@ def test_a_cell_is_a_token_and_so_is_a_move():
 @given(st.text())
 def test_the_tiny_tokenizer_loses_nothing_of_text_that_it_never_saw(text):
     assert TOKENIZER.decode(TOKENIZER.encode(text)) == text
+
+
+@given(st.lists(st.text(" \t\naAé1_<>/", max_size=4) | st.text(max_size=6), unique=True, max_size=20))
+def test_different_texts_never_share_their_tokens(texts):
+    tokenizer = train_tokenizer(texts[::2])
+    assert len({tuple(tokenizer.encode(text)) for text in texts}) == len(texts)

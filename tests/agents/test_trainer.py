@@ -68,7 +68,7 @@ def baseline(run):
 def test_the_run_folder(baseline):
     config = json.loads((baseline / "config.json").read_text())
     assert (config.pop("format_version"), config.pop("method")) == (1, "TJPO on GiGPO")
-    assert TrainConfig(**config) == SMALL
+    assert TrainConfig(**config) == replace(SMALL, descriptor="direction")
     assert [line["iteration"] for line in metrics(baseline)] == [0, 1]
     assert all(metrics(baseline)[0][f"{term}_advantage"] > 0 for term in ("episode", "step", "diversity"))
     figures = evaluation(baseline)
@@ -316,7 +316,6 @@ def test_the_warm_start_alone_learns_its_levels(run):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"make_env": Choices}, "has no `descriptors`"),
         ({"make_env": Choices, "diversity_weight": 0.0}, r"needs the environment's expert_action\(\)"),
         ({"make_env": Walk, "diversity_weight": 0.0, "warm_start_steps": 0}, "admissible_actions"),
         ({"advantage": lambda group: [np.zeros(1)]}, "one finite number for each step"),

@@ -45,7 +45,7 @@ def test_alfworld_trains_on_one_split_and_is_evaluated_on_another(homes):
 def test_the_installed_command_finds_an_environment_in_the_current_folder():
     entry_point = "tjpo_gym.envs.sokoban.env:SokobanEnv"
     Path("mine.py").write_text(f"import gymnasium\ngymnasium.register('Mine-v0', '{entry_point}')")
-    command = [Path(sys.executable).with_name("tjpo"), *QUICK.split(), "--env", "mine:Mine-v0"]
+    command = [Path(sys.executable).with_name("tjpo"), *QUICK.split(), "--env", "mine:Mine-v0", "--eval-split", "test"]
     assert "64 episodes of 8 held-out tasks" in subprocess.check_output(command, text=True)
 
 
@@ -112,7 +112,7 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --diversity-weight nan", "diversity_weight must be a finite number"),
         ("train sokoban-tiny --group-size 2", "group_size of at least 3"),
         ("train sokoban-tiny --tiny-width 50", "multiple of 16"),
-        ("train sokoban-tiny --descriptor colour", "descriptor must be one of 'direction', 'spatial'"),
+        ("train sokoban-tiny --descriptor colour", "descriptor must be one of direction, spatial, commands"),
         ("train sokoban-tiny --env-kwargs size=4", "one side must be at least 5"),
         ("train sokoban-tiny --env-kwargs size=six", "got 'six'"),
         ("train sokoban-tiny --env-kwargs size", "NAME=VALUE"),

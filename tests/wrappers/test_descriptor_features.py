@@ -46,7 +46,9 @@ def test_a_plain_descriptor_on_a_stock_environment_gives_its_change_as_features(
 def test_a_bad_value_is_reported_with_its_task_and_step(bad):
     env = DescriptorFeatures(Walk(), {"d": labelled(lambda episode: bad if episode.steps else [0], "x")})
     env.reset(seed=0)
-    with pytest.raises(ValueError, match=r"descriptor 'd'.*at step 1 of task 'at 0 of"):
+    with pytest.raises(
+        ValueError, match=r"descriptor 'd' \(File .*test_descriptor_features.py.*at step 1 of task 'at 0 of"
+    ):
         env.step("back")
 
 

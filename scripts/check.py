@@ -1,0 +1,45 @@
+"""Play a few random episodes of an environment, and say what would go wrong in training."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import tyro
+
+from tjpo_gym.errors import InputError
+from tjpo_gym.registry import make_by_id
+from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each failure comes with its fix, and makes the exit status 1."""
+
+    env: tyro.conf.Positional[str]
+    """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the environment."""
+    descriptor: str | None = None
+    """The descriptor to try, as in `tjpo train`."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    refuse_repeats(arguments)
+    options = tyro.cli(Options, prog="tjpo check", args=arguments, registry=REGISTRY)
+    from tjpo_gym.checker import check  # Late, as --help should not wait for SciPy.
+
+    failures = 0
+    try:
+        for level, text, fix in check(partial(make_by_id, options.env, options.env_kwargs), options.descriptor):
+            print(f"{level:5} {text}" + (f"\n      Fix: {fix}." if fix else ""), flush=True)
+            failures += level == "FAIL"
+    except InputError:
+        raise
+    except Exception as error:
+        traceback.print_exception(error)
+        print(f"FAIL  {error!r} was raised\n      Fix: mend the line at which the traceback above ends.")
+        failures += 1
+    print(f"\n{options.env} " + (f"failed {failures} of the checks." if failures else "passed."))
+    return int(failures > 0)

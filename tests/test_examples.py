@@ -1,0 +1,128 @@
+import importlib
+import json
+import random
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+import cleanrl_style
+import rloo
+from support import tjpo
+from tjpo_gym import Episode, Group, GroupRunner, Step
+from tjpo_gym.advantages import tjpo as tjpo_advantages
+from tjpo_gym.agents import train
+
+GUIDE = (Path(__file__).parent.parent / "docs" / "wrap-your-environment.md").read_text(encoding="utf-8")
+
+
+def example(name, needs):
+    pytest.importorskip(needs, reason="it comes with the extras `examples` and `trl`")
+    return importlib.import_module(name)
+
+
+def test_the_guide_goes_from_a_check_to_a_report_in_which_only_tjpo_keeps_several_routes(tmp_path):
+    (tmp_path / "parcel.py").write_text(re.search(r"```py\n(.*?)```", GUIDE, re.DOTALL)[1])
+    for line in "".join(re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)).splitlines():
+        subprocess.run([Path(sys.executable).with_name("tjpo"), *line.split()[1:]], cwd=tmp_path, check=True)
+    with_credit, without = (
+        json.loads((tmp_path / "runs" / run / "eval.json").read_bytes()) for run in ("tjpo", "gigpo")
+    )
+    assert min(with_credit["success"], without["success"]) >= 0.9
+    assert without["distinct_routes"] < 1.3 < 1.9 < with_credit["distinct_routes"]
+    assert "call_courier" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_rloo_leaves_each_episode_out_of_its_own_baseline_and_trains(tmp_path):
+    episodes = [Episode("", "", {}, [Step("", "", r, {}) for r in rewards], True) for rewards in ([1, 5], [0], [3])]
+    assert [steps.tolist() for steps in rloo.rloo(Group("", episodes))] == [[4.5, 4.5], [-4.5], [0]]
+    small = replace(rloo.CONFIG, warm_start_steps=1, warm_start_tasks=8, iterations=1, groups=4, out=tmp_path)
+    folder = train(replace(small, eval_env_kwargs={"num_levels": 2}), advantage=rloo.rloo)
+    assert json.loads((folder / "metrics.jsonl").read_bytes())["custom_advantage"] > 0
+
+
+def test_the_single_file_loop_learns_the_lake():
+    successes = cleanrl_style.main(cleanrl_style.Args(iterations=50))
+    assert successes[0] < 0.2 < 0.8 < successes[-1]
+
+
+def test_the_bonus_gives_stable_baselines_ppo_more_routes_at_like_success():
+    sb3 = example("sb3_ppo", "stable_baselines3")
+    without, with_bonus = sb3.main(sb3.Options(seeds=(0,))).values()
+    assert with_bonus["distinct_routes"] > without["distinct_routes"] + 0.5
+    assert with_bonus["success"] > without["success"] - 0.05 > 0.85
+
+
+@pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+def test_trls_advantages_are_ours_up_to_one_scale_and_only_replies_are_trained(tmp_path):
+    trl = example("trl_grpo", "trl")
+    from tjpo_gym.agents.tiny_model import build_tiny
+
+    model, tokenizer = build_tiny([" up down left right"], layers=1, width=16, seed=0)
+    tokenizer.pad_token = tokenizer.eos_token = "!"
+    moves = tokenizer.encode(" up down left right")
+    # A random model would hardly ever name a move.
+    model.model.embed_tokens.weight.data[:, 0] = 3
+    model.model.embed_tokens.weight.data[moves, 0] = 5
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    options = trl.Options(model=str(tmp_path), iterations=1, group_size=6, weight=0.7, out=str(tmp_path / "run"))
+    with GroupRunner(lambda: trl.make_env(4), group_size=6) as runner:
+        trainer = trl.make_trainer(options, runner)
+        batches, score = [], trainer._generate_and_score_completions
+        trainer._generate_and_score_completions = lambda inputs: batches.append(score(inputs)) or batches[-1]
+        trainer.train()
+
+    groups, ours = trainer.rollout_func.groups, []
+    for group in groups:
+        rewards = [[sum(step.reward for step in episode.steps)] for episode in group.episodes]
+        points = [episode.steps[-1].info["descriptors"]["direction"] for episode in group.episodes]
+        eligible = [any(step.valid for step in episode.steps) for episode in group.episodes]
+        settings = {"diversity_weight": 0.7, "step_weight": 0, "eligible": eligible}
+        ours += np.concatenate(tjpo_advantages(rewards, [[0]] * 6, points, **settings)).tolist()
+        assert len(np.unique(points, axis=0)) > 2
+    assert batches[0]["advantages"].tolist() == pytest.approx(ours / np.std(ours, ddof=1), abs=0.01)
+    trained = (batches[0]["tool_mask"] * batches[0]["completion_mask"]).sum(dim=1).tolist()
+    assert trained == [len(episode.steps) for group in groups for episode in group.episodes]
+    assert trainer.state.log_history[0]["grad_norm"] > 0
+
+
+@pytest.fixture
+def gem_game():
+    example("gem_adapter", "gem")
+    return gymnasium.make
+
+
+@pytest.mark.parametrize("game", ["GuessTheNumber-v0", "TowerOfHanoi-v0"])
+def test_gems_games_pass_the_check_and_train(gem_game, game, tmp_path):
+    assert tjpo(f"check gem_adapter:{game}") == 0
+    small = "--warm-start-tasks 4 --iterations 1 --groups 2 --eval-tasks 1"
+    assert tjpo(f"train tiny --env gem_adapter:{game} {small} --out {tmp_path}") == 0
+    assert json.loads((tmp_path / "metrics.jsonl").read_bytes())["grad_norm"] > 0
+
+
+def test_hanoi_shows_its_board_and_only_the_solution_wins(gem_game):
+    env = gem_game("TowerOfHanoi-v0")
+    assert "A: [3, 2, 1]" in env.reset(seed=0)[0]
+    *_, (_, reward, terminated, _, info) = map(env.step, ["A C", "A B", "C B", "A C", "B A", "B C", "A C"])
+    assert (reward, terminated, info["is_success"]) == (1, True, True)
+    env.reset(seed=0)
+    _, rejected, *_, (_, reward, terminated, truncated, info) = map(env.step, ["A C"] * 10)
+    assert not rejected[4]["action_valid"]
+    assert (reward > 0, terminated, truncated, info["is_success"]) == (True, False, True, False)
+
+
+def test_gems_copies_disturb_neither_each_other_nor_the_global_generator(gem_game):
+    state, (one, other) = random.getstate(), [gem_game("GuessTheNumber-v0") for _ in range(2)]
+    secrets = []
+    for seed in range(8):
+        assert one.reset(seed=seed) == other.reset(seed=seed)
+        assert one.step("5") == other.step("5")
+        secrets.append(one.unwrapped._game.game_number)
+    assert len(set(secrets)) > 2
+    assert random.getstate() == state

@@ -1,0 +1,96 @@
+"""Pays for solving a task in another way than lately."""
+
+from collections import deque
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+
+from tjpo_gym.conventions import as_the_environment_saw, optional_attribute
+from tjpo_gym.descriptors import Descriptor, describe, require_descriptor
+from tjpo_gym.errors import require_choice, require_integer, require_number
+from tjpo_gym.records import Episode, Info
+from tjpo_gym.routes import erase_loops
+from tjpo_gym.wrappers.recording import Recording
+
+
+class DiversityBonus(Recording, RecordConstructorArgs):
+    """For algorithms without groups. The last reward of an episode gains `weight` times the mean Euclidean distance
+    from its descriptor to those of the last `recent` episodes of the same task.
+
+    It adds `info["diversity_bonus"]`, and `info["is_success"]`, since the reward no longer tells that. A `TimeLimit`
+    must be inside it. An episode with no valid step earns nothing and is not remembered.
+
+    Args:
+        descriptor: A descriptor, or the name of one that the environment or a `DescriptorFeatures` inside has.
+        on_routes: Describe each episode with its loops erased, so that wasted moves earn nothing.
+        among_successes: Pay and remember only successes, so that a new way to fail earns nothing.
+        max_tasks: Beyond so many tasks, the one that was played longest ago is forgotten.
+
+    >>> from tjpo_gym.templates import Commands
+    >>> env = DiversityBonus(gymnasium.make("FrozenLake-v1", max_episode_steps=1), Commands(range(4)), 0.5)
+    >>> [(env.reset(), round(env.step(action)[1], 2))[1] for action in (0, 0, 3)]
+    [0.0, 0.0, 0.71]
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        descriptor: Descriptor | str,
+        weight: float,
+        *,
+        recent: int = 16,
+        on_routes: bool = False,
+        among_successes: bool = False,
+        max_tasks: int = 4096,
+    ) -> None:
+        RecordConstructorArgs.__init__(
+            self,
+            descriptor=descriptor,
+            weight=weight,
+            recent=recent,
+            on_routes=on_routes,
+            among_successes=among_successes,
+            max_tasks=max_tasks,
+            _disable_deepcopy=True,
+        )
+        Recording.__init__(self, env)
+        require_number("weight", weight, 0)
+        require_integer("recent", recent, 1)
+        require_integer("max_tasks", max_tasks, 1)
+        self._name = descriptor if isinstance(descriptor, str) else "of the bonus"
+        self._descriptor = _named(env, descriptor) if isinstance(descriptor, str) else descriptor
+        require_descriptor(self._name, self._descriptor)
+        self._weight, self._recent, self._max_tasks = float(weight), recent, max_tasks
+        self._on_routes, self._among_successes = on_routes, among_successes
+        self._memory: dict[str, deque[np.ndarray]] = {}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        observation, info = super().reset(seed=seed, options=options)
+        return observation, info | {"diversity_bonus": 0.0, "is_success": False}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = super().step(action)
+        bonus = self._bonus(self._episode_so_far()) if terminated or truncated else 0.0
+        info = info | {"diversity_bonus": bonus, "is_success": self._success}
+        return observation, float(reward) + bonus, terminated, truncated, info
+
+    def _bonus(self, episode: Episode) -> float:
+        if not any(step.valid for step in episode.steps) or (self._among_successes and not episode.success):
+            return 0.0
+        described = as_the_environment_saw(erase_loops(episode) if self._on_routes else episode)
+        point = describe(self._name, self._descriptor, described)
+        # Taken out and put back, which keeps the tasks in the order of their last use.
+        others = self._memory[episode.task_id] = self._memory.pop(episode.task_id, deque(maxlen=self._recent))
+        if len(self._memory) > self._max_tasks:
+            del self._memory[next(iter(self._memory))]
+        distance = np.linalg.norm(np.array(others) - point, axis=1).mean() if others else 0.0
+        others.append(point)
+        return self._weight * float(distance)
+
+
+def _named(env: gymnasium.Env, name: str) -> Descriptor:
+    offered = {**optional_attribute(env, "descriptors", {}), **optional_attribute(env, "_featured", {})}
+    require_choice("descriptor, unless it is a descriptor itself,", name, offered)
+    return offered[name]

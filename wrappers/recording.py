@@ -1,0 +1,31 @@
+"""What the wrappers that describe episodes have in common: they record the one that is being played."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+
+from tjpo_gym.conventions import is_success, task_of
+from tjpo_gym.records import Episode, Info, Step
+
+
+class Recording(gymnasium.Wrapper):
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._start = (task_of(observation, info), _kept(observation), dict(info))
+        self._steps: list[Step] = []
+        self._success = False
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps.append(Step(_kept(observation), _kept(action), float(reward), dict(info)))
+        self._success = is_success(float(reward), terminated, truncated, info)
+        return observation, reward, terminated, truncated, info
+
+    def _episode_so_far(self) -> Episode:
+        return Episode(*self._start, self._steps, self._success)
+
+
+def _kept(value: Any) -> Any:
+    """Environments and algorithms may refill one array at every step."""
+    return value.copy() if hasattr(value, "copy") else value

@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 	$(BIN)/tjpo train sokoban-tiny
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # mypy does not read package_dir, so it gets a copy of the source in the installed layout.
 lint: $(INSTALLED)

@@ -3,11 +3,18 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+import tyro
 
 from tjpo_gym.errors import InputError, require_choice, require_integer, require_number, require_positive
 
 HEAD_WIDTH = 16
+# These change no result, or only its rounding.
+FREE_TO_CHANGE = frozenset(
+    {"device", "workers", "worker_timeout", "token_budget", "decode_batch_size", "gradient_checkpointing"}
+    | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every"}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +25,10 @@ class TrainConfig:
     """The run folder. By default, a new one under runs/."""
     overwrite: bool = False
     """Replace the run that is already in that folder."""
+    resume: bool = False
+    """Go on with the run in that folder, from its last checkpoint. The command then needs no other flag."""
+    preset: Annotated[str | None, tyro.conf.Suppress] = None
+    """The preset from which the command took these settings."""
     seed: int = 0
     """Decides the initial weights, the training tasks and every sample."""
     device: str = "auto"
@@ -41,6 +52,8 @@ class TrainConfig:
     """Taken off the reward of a step whose command is rejected."""
     workers: int = 0
     """Processes for the environments. 0 runs them in the trainer's, which is fastest unless they are slow."""
+    worker_timeout: float = 600.0
+    """Seconds after which a worker that is still in one reset or step counts as hung."""
 
     base_advantage: Literal["grpo", "gigpo"] = "gigpo"
     """The advantage to which the diversity credit is added."""
@@ -66,6 +79,8 @@ class TrainConfig:
 
     model: str | None = None
     """A Hugging Face causal model, by name or folder. By default, a tiny one is built."""
+    trust_remote_code: bool = False
+    """Run the model's own Python code. This is never stored, so pass it again to resume."""
     tiny_layers: int = 4
     """Layers of the tiny model."""
     tiny_width: int = 64
@@ -134,6 +149,10 @@ class TrainConfig:
     eval_every: int = 0
     """Also evaluate after every so many iterations. 0 evaluates only before and after RL."""
 
+    checkpoint_every: int = 10
+    """Iterations between checkpoints. In the warm start, 20 updates count as one."""
+    keep_checkpoints: int = 2
+    """Older ones are deleted."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where the metrics go, besides metrics.jsonl."""
     transcript_every: int = 10
@@ -155,6 +174,8 @@ class TrainConfig:
         object.__setattr__(self, "trackers", tuple(self.trackers))  # config.json gives a list.
         for tracker in self.trackers:
             require_choice("each of trackers", tracker, ("tensorboard", "wandb"))
+        if self.resume and (self.overwrite or not self.out):
+            raise InputError("resume needs the run's folder as out, and cannot be combined with overwrite.")
         if self.dual_clip is not None and self.dual_clip <= 1:
             raise InputError(f"dual_clip must be above 1, or None; got {self.dual_clip}.")
         if self.lora_rank and not self.model:

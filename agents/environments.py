@@ -17,7 +17,7 @@ from tjpo_gym.hosts import EnvFactory, LocalHost
 from tjpo_gym.players import ExpertAdvice
 from tjpo_gym.records import Episode, InterventionCase
 from tjpo_gym.registry import make_by_id
-from tjpo_gym.runner import Task
+from tjpo_gym.runner import GroupRunner, Task
 from tjpo_gym.wrappers import AnchorState, Constraint, DescriptorFeatures, Disruption, HistoryPrompt, ParseAction
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
@@ -63,6 +63,10 @@ class Environments:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"sketch": None}  # Workers have no use for it, and it may hold a whole environment.
+
+    def runner(self, make_env: EnvFactory, group_size: int) -> GroupRunner:
+        config = self._config
+        return GroupRunner(make_env, group_size=group_size, workers=config.workers, timeout=config.worker_timeout)
 
     def for_training(self) -> gymnasium.Env:
         return self._wrap(self._make_bare(), self.descriptor)

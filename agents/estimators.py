@@ -1,6 +1,6 @@
 """The advantages of a played group, from the settings or from the user's own function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from tjpo_gym.agents.policy import Sample
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
 from tjpo_gym.metrics import describe_all
-from tjpo_gym.records import Episode, Group, decision_points
+from tjpo_gym.records import Episode, Estimator, Group, decision_points
 from tjpo_gym.routes import erase_loops
 
-Estimator = Callable[[Group], Sequence[Sequence[float] | np.ndarray]]
 Terms = dict[str, Advantages]  # The parts of a group's advantage, by name.
 
 

@@ -14,7 +14,6 @@ from tjpo_gym.conventions import raw_observation
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.players import Expert, random_player
 from tjpo_gym.records import Group, Policy
-from tjpo_gym.runner import GroupRunner
 
 SCRIPTED: dict[str, Policy] = {"expert": Expert(), "random": random_player}
 
@@ -36,7 +35,7 @@ def evaluate(
         player = player.decoded_with(decoding).sampler()
     make_env = environments.for_evaluation_with_expert if isinstance(player, Expert) else environments.for_evaluation
     with (
-        GroupRunner(make_env, group_size=config.eval_rollouts, workers=config.workers) as runner,
+        environments.runner(make_env, config.eval_rollouts) as runner,
         memory_advice("sampling"),
     ):
         groups = team.collect(runner, player, environments.eval_tasks, seed=config.seed)

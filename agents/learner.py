@@ -7,20 +7,24 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.loss import LARGE_GAP, MergedRow, backward_loss, log_probs_of, merge
 from tjpo_gym.agents.optimizer import Optimizer
 from tjpo_gym.agents.policy import LanguagePolicy, Sample
-from tjpo_gym.agents.reference import reference_of
+from tjpo_gym.agents.reference import Reference
 from tjpo_gym.agents.team import Team
 
 Steps = Sequence[tuple[Sample, float]]  # With their advantages.
+
+_REFERENCE = "reference/"
 
 
 class Learner:
     def __init__(self, policy: LanguagePolicy, config: TrainConfig, team: Team) -> None:
         self._policy, self._config, self._team = policy, config, team
-        self._as_reference = reference_of(policy.model) if config.kl_weight else None
+        self._reference = Reference(policy.model) if config.kl_weight else None
         self._optimizer = Optimizer(
             policy.model,
             learning_rate=config.learning_rate,
@@ -44,7 +48,7 @@ class Learner:
                 if gap > LARGE_GAP:
                     self._rescore(mine[index + 1 :])
             team.add_up_gradients(policy.model)
-            applied = self._optimizer.step(config.updates / len(batches))
+            applied = self._optimizer.step(config.updates / len(batches), loss=sums["loss"])
             updates.append({"loss": sums["loss"], "merged_rows": len(merged[index])} | applied)
             totals.update(sums)
         return {
@@ -55,9 +59,19 @@ class Learner:
             **({"kl": totals["kl"] / (totals["tokens"] or 1)} if config.kl_weight else {}),
         }
 
+    def state(self) -> dict[str, torch.Tensor]:
+        weights = self._reference.weights if self._reference else {}
+        return self._optimizer.state() | {_REFERENCE + name: weight for name, weight in weights.items()}
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        self._optimizer.restore(state)
+        if self._reference:
+            kept = {key.removeprefix(_REFERENCE): weight for key, weight in state.items() if key.startswith(_REFERENCE)}
+            self._reference.restore(kept)
+
     def _add_reference(self, rows: Sequence[MergedRow]) -> None:
-        if self._as_reference:
-            with self._as_reference():
+        if self._reference:
+            with self._reference.in_place_of_the_model():
                 for row, log_probs in zip(rows, log_probs_of(self._policy, rows), strict=True):
                     row.reference = log_probs
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
 from tjpo_gym import metrics
 from tjpo_gym.advantages import grpo
-from tjpo_gym.agents import run_folder
+from tjpo_gym.agents import logs, run_folder
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.estimators import Terms, descriptor_rows
 from tjpo_gym.agents.policy import Sample
@@ -31,19 +32,19 @@ def check_trackers(config: TrainConfig) -> None:
 class Monitor:
     """Writes for the leading process."""
 
-    def __init__(self, config: TrainConfig, folder: Path) -> None:
-        self._config, self._folder = config, folder
+    def __init__(self, config: TrainConfig, folder: Path, resumed_at: int | None = None) -> None:
+        self._config, self._folder, self._resumed_at = config, folder, resumed_at
         self._trackers = [self._start(name) for name in dict.fromkeys(config.trackers)]
 
     def record(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
         iteration, every = line["iteration"], self._config.transcript_every
-        run_folder.append_metrics(self._folder, line)
+        logs.append_metrics(self._folder, line)
         for tracker in self._trackers:
             tracker.log({name: value for name, value in line.items() if value is not None}, step=iteration)
         if every and iteration % every == 0:
             ranked = sorted(groups[0].episodes, key=metrics.total_reward)
             for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
-                run_folder.append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
+                logs.append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
 
     def close(self) -> None:
         for tracker in self._trackers:
@@ -51,7 +52,7 @@ class Monitor:
 
     def _start(self, name: str) -> GeneralTracker:
         if name == "tensorboard":
-            tracker = TensorBoardTracker(run_folder.TENSORBOARD, self._folder)
+            tracker = TensorBoardTracker(run_folder.TENSORBOARD, self._folder, purge_step=self._resumed_at)
             tracker.start()
             return tracker
         from wandb.errors import Error
@@ -90,12 +91,21 @@ def advantage_sizes(terms: Sequence[Terms]) -> dict[str, float]:
     }
 
 
+def timings(started: float, played: float, estimated: float, updated: float) -> dict[str, float]:
+    return {
+        "rollout_seconds": played - started,
+        "advantage_seconds": estimated - played,
+        "update_seconds": updated - estimated,
+        "seconds": perf_counter() - started,
+    }
+
+
 def work_metrics(line: Mapping[str, Any], tokens_run: int, config: TrainConfig) -> dict[str, float]:
     tokens = line["steps"] * (line["prompt_tokens"] + line["reply_tokens"])
     passes = 3 if config.kl_weight else 2  # To sample, to learn, and for the reference.
     return {"tokens_per_second": tokens / line["seconds"], "work_saved": 1 - tokens_run / (passes * tokens)}
 
 
-def evaluation_metrics(summary: Mapping[str, Any], descriptor: str) -> dict[str, Any]:
+def evaluation_metrics(summary: Mapping[str, Any], descriptor: str, seconds: float) -> dict[str, Any]:
     line = {f"eval_{name}": summary[name] for name in ("success", "mean_length", "invalid_rate")}
-    return line | {"eval_diversity": summary["diversity"][descriptor]["pairwise"]}
+    return line | {"eval_diversity": summary["diversity"][descriptor]["pairwise"], "eval_seconds": seconds}

@@ -1,5 +1,7 @@
 """Applies gradients, for the warm start and for RL."""
 
+import math
+
 import torch
 
 from tjpo_gym.errors import NotFiniteError
@@ -13,16 +15,19 @@ class Optimizer:
     def __init__(
         self, model: torch.nn.Module, *, learning_rate: float, updates: int | None, max_grad_norm: float
     ) -> None:
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._names, self._parameters = list(trained), list(trained.values())
         self._adam = torch.optim.Adam(self._parameters, lr=learning_rate, betas=(0.9, 0.99), fused=True)
         self._peak_rate, self._updates, self._max_grad_norm = learning_rate, updates, max_grad_norm
         self._done = 0.0
 
-    def step(self, share: float = 1.0) -> dict[str, float]:
+    def step(self, share: float = 1.0, *, loss: float = 0.0) -> dict[str, float]:
         """Apply the gradient that has been accumulated, and clear it. It counts as `share` of a scheduled update."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
-        if not norm.isfinite():
-            raise NotFiniteError("the gradient is not finite, so it was not applied; lower the learning rate.")
+        if not (norm.isfinite() and math.isfinite(loss)):
+            raise NotFiniteError(
+                "the loss or its gradient is not finite, so it was not applied; lower the learning rate."
+            )
         rate = self._peak_rate
         if self._updates:
             rate *= min((self._done + share) / (_RAMP_SHARE * self._updates), 1 - self._done / self._updates)
@@ -31,3 +36,21 @@ class Optimizer:
         self._adam.zero_grad()
         self._done += share
         return {"grad_norm": norm.item(), "learning_rate": rate}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        moments = {
+            f"adam/{self._names[index]}/{kind}": tensor
+            for index, state in self._adam.state_dict()["state"].items()
+            for kind, tensor in state.items()
+        }
+        return moments | {"updates_done": torch.tensor(self._done, dtype=torch.float64)}
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        by_name: dict[str, dict[str, torch.Tensor]] = {}
+        for key, tensor in state.items():
+            match key.split("/"):
+                case "adam", name, kind:
+                    by_name.setdefault(name, {})[kind] = tensor.clone()
+        by_index = {self._names.index(name): moments for name, moments in by_name.items()}
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": by_index})
+        self._done = state["updates_done"].item()

@@ -1,21 +1,24 @@
-"""Loads a Hugging Face model, and fits it into less memory where the settings ask for that."""
+"""Loads and saves a Hugging Face model, and fits it into less memory where the settings ask for that."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, logging
 
 from tjpo_gym.agents.hardware import is_out_of_memory
 from tjpo_gym.errors import InputError
 
 
 def load_pretrained(
-    name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0
+    name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0, trust_remote_code: bool = False
 ) -> tuple[Any, PreTrainedTokenizerBase]:
     """The model, with a new adapter if `lora_rank` asks for one. A saved adapter is trained further."""
     # An adapter records where its base came from, and must find it from any working folder.
@@ -26,18 +29,48 @@ def load_pretrained(
         is_adapter = find_adapter_config_file(source) is not None
         # A small update is lost in a bf16 weight, so only those that LoRA freezes are kept in it.
         dtype = torch.bfloat16 if bf16 and (lora_rank or is_adapter) else torch.float32
-        options = {"dtype": dtype, "trust_remote_code": False}
+        options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
         model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("its tokenizer files are missing.")
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, UnpicklingError) as error:
         if is_out_of_memory(error):
             raise
         cause = str(error).strip().partition("\n")[0]
         hint = f" The model of a run is in {Path(name, 'model')}." if Path(name, "model").is_dir() else ""
+        hint += " If you trust its code, pass --trust-remote-code." * ("trust_remote_code" in str(error))
         raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
-    return _with_new_adapter(model, lora_rank, seed) if lora_rank and not is_adapter else model, tokenizer
+    if lora_rank and not is_adapter:
+        model = _with_new_adapter(model, lora_rank, seed)
+    # Loaded weights are views of their file, and their alignment there would decide how products are rounded.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.clone()
+    return model, tokenizer
+
+
+def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()  # Or each checkpoint would draw one.
+    try:
+        with as_os_error():
+            model.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def as_os_error() -> Iterator[None]:
+    """safetensors and tokenizers write in Rust, and report a full disk with exceptions of their own."""
+    try:
+        yield
+    except Exception as error:
+        if "os error" not in str(error):
+            raise
+        raise OSError(str(error)) from error
 
 
 def checkpoint_layers(model: Any) -> None:

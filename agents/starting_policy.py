@@ -1,11 +1,13 @@
 """Builds the policy that a run starts from."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents import pretrained, tiny_model, warm_start
+from tjpo_gym.agents.checkpoint import read_progress
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.constrained import ConstrainedPolicy
 from tjpo_gym.agents.environments import Environments
@@ -21,13 +23,18 @@ _ROOM_FOR_A_COMMAND = 64
 
 
 def starting_policy(
-    config: TrainConfig, environments: Environments, device: torch.device
+    config: TrainConfig, environments: Environments, device: torch.device, saved: Path | None = None
 ) -> tuple[LanguagePolicy, list[Choice]]:
-    """A pretrained or a tiny model, and what its warm start is to imitate. From here on, the two are treated alike."""
+    """A pretrained model, a tiny one or a `saved` checkpoint, and what its warm start is still to imitate."""
     seed, examples = derive_seed("weights", config.seed), []
-    if config.model:
-        bf16 = config.precision == "bf16"
-        model, tokenizer = pretrained.load_pretrained(config.model, lora_rank=config.lora_rank, bf16=bf16, seed=seed)
+    if name := saved or config.model:
+        model, tokenizer = pretrained.load_pretrained(
+            str(name),
+            lora_rank=config.lora_rank,
+            bf16=config.precision == "bf16",
+            seed=seed,
+            trust_remote_code=config.trust_remote_code,
+        )
     else:
         examples = warm_start.gather_examples(config, environments)
         texts = warm_start.texts_of(examples)
@@ -39,7 +46,7 @@ def starting_policy(
     policy.encode(prompt)
     if isinstance(policy, ConstrainedPolicy):
         policy.trie(admissible_actions(info))
-    if not config.warm_start_steps:
+    if config.warm_start_steps == (read_progress(saved).warm_start_steps if saved else 0):
         return policy, []
     # The tiny model's examples are older than its tokenizer, so their history has not been cut to fit.
     if not examples or (config.history and not all(policy.encode.fits(example.prompt) for example in examples)):

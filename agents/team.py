@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
@@ -36,8 +36,11 @@ class Team:
         self.device = self.accelerator.device if self.size > 1 else device
         self.hides_progress = None if self.leads else True  # For tqdm, which takes None as "unless on a terminal".
 
-    def from_leader(self, compute: Callable[[], Item]) -> Item:
+    def from_leader(self, compute: Callable[[], Any]) -> Any:
         return self._gather([compute()] if self.leads else [])[0][0]
+
+    def wait(self) -> None:
+        self._gather(None)
 
     def collect(self, runner: GroupRunner, policy: Policy, tasks: Sequence[Task], *, seed: int = 0) -> list[Group]:
         """Each process plays whole groups, and all get all of them."""

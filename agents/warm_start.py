@@ -1,11 +1,14 @@
 """Imitation of the environment's expert, before RL."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import trange
 
+from tjpo_gym.agents.checkpoints import Checkpoints
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.optimizer import Optimizer
@@ -16,7 +19,6 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.players import Expert, random_player
 from tjpo_gym.records import Episode, Policy, decision_points
-from tjpo_gym.runner import GroupRunner
 
 # Slips take the expert off its path, so that the model also sees how to get back.
 _EXPERT_NOISE = 0.25
@@ -37,7 +39,7 @@ def gather_examples(config: TrainConfig, environments: Environments) -> list[Exa
     make_env = environments.with_expert if config.warm_start_steps else environments.for_training
     tasks = [derive_seed("warm start", config.seed, index) for index in range(config.warm_start_tasks)]
     examples: dict[Example, None] = {}
-    with GroupRunner(make_env, group_size=1, workers=config.workers) as runner:
+    with environments.runner(make_env, group_size=1) as runner:
         for start in trange(0, len(tasks), _TASKS_AT_ONCE, desc="examples", leave=False, disable=None):
             for group in runner.collect(player, tasks[start : start + _TASKS_AT_ONCE]):
                 examples |= dict.fromkeys(_examples_in(group.episodes[0]))
@@ -55,12 +57,15 @@ def choices_to_imitate(policy: LanguagePolicy, examples: Iterable[Example]) -> l
     choices = [choice for choice in advised if choice is not None]
     if not choices:
         raise InputError(
-            "the expert won no task by admissible commands; raise warm_start_tasks, or mend expert_action()."
+            "the expert won no task by admissible commands; raise warm_start_tasks, mend expert_action(), "
+            "or train with warm_start_steps 0."
         )
     return choices
 
 
-def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig, team: Team) -> None:
+def imitate(
+    policy: LanguagePolicy, choices: list[Choice], config: TrainConfig, team: Team, checkpoints: Checkpoints
+) -> None:
     """Maximise the likelihood of the choices, under the same constraint, if any, as in sampling."""
     optimizer = Optimizer(
         policy.model,
@@ -68,10 +73,13 @@ def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig, 
         updates=config.warm_start_steps,
         max_grad_norm=config.max_grad_norm,
     )
+    checkpoints.follow_warm_start(optimizer)
+    start, size = checkpoints.progress.warm_start_steps, config.warm_start_batch_size
     stream = _shuffled_forever(choices, np.random.default_rng(derive_seed("imitation", config.seed)))
-    progress = trange(config.warm_start_steps, desc="warm start", disable=team.hides_progress)
-    for _ in progress:
-        batch = [next(stream) for _ in range(config.warm_start_batch_size)]
+    stream = islice(stream, start * size, None)
+    bar = {"desc": "warm start", "initial": start, "total": config.warm_start_steps, "disable": team.hides_progress}
+    for _ in (progress := trange(start, config.warm_start_steps, **bar)):
+        batch = list(islice(stream, size))
         tokens = sum(choice.decided for choice in batch)
         total = 0.0
         for scores in policy.score(team.part_of(batch, batch)):
@@ -79,7 +87,8 @@ def imitate(policy: LanguagePolicy, choices: list[Choice], config: TrainConfig, 
             loss.backward()
             total += loss.item()
         team.add_up_gradients(policy.model)
-        optimizer.step()
+        with checkpoints.warm_start_step():
+            optimizer.step(loss=team.total(Counter({"loss": total}))["loss"])
         progress.set_postfix(loss=f"{total:.3f}", refresh=False)
 
 

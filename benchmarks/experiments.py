@@ -54,7 +54,9 @@ SUITES = {
         ),
         Suite(
             name="routes",
-            command="sokoban-tiny --env-kwargs size=7 min_solutions=2 --eval-tasks 256",
+            # Such levels are rare and slow to find, so training too plays a fixed list. They are also harder.
+            command="sokoban-tiny --env-kwargs size=7 min_solutions=2 num_levels=4000 --eval-env-kwargs num_levels=256 "
+            "--warm-start-steps 900 --warm-start-tasks 4000 --iterations 100 --groups 32",
             descriptors=("direction",),
             weights=(0.5, 1, 2),
             functionals=("pairwise",),
@@ -67,7 +69,7 @@ SUITES = {
             name="alfworld",
             command="alfworld-tiny",
             descriptors=("location", "action"),
-            weights=(0.5, 1, 2),
+            weights=(1, 2, 4),
             interventions=("constraint", "disruption"),
             paper={("location", "pairwise"): 1.6, ("location", "determinantal"): 3.2, ("action", "determinantal"): 2.2},
         ),

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import tyro
 
 from tjpo_gym.agents import TrainConfig, run_folder
+from tjpo_gym.agents.stored_evaluation import write_evaluation
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
 from tjpo_gym.scripts.presets import PRESETS
@@ -18,7 +19,7 @@ class Options:
     """What no flag sets is as in the run's own evaluation, or the preset's."""
 
     player: tyro.conf.Positional[str]
-    """A run folder, a Hugging Face model or its folder, `expert` or `random`."""
+    """A run folder or one of its checkpoints, a Hugging Face model or its folder, `expert` or `random`."""
     out: Path | None = None
     """The folder for eval.json, episodes.jsonl and report.html. By default, a new one under runs/."""
     overwrite: bool = False
@@ -55,6 +56,8 @@ class Options:
     """Such as cpu or cuda. By default, the best one present."""
     precision: Literal["fp32", "bf16"] | None = None
     """Of the model's arithmetic."""
+    trust_remote_code: bool = False
+    """Run the model's own Python code."""
     workers: int | None = None
     """Processes for the environments."""
     token_budget: int | None = None
@@ -70,6 +73,7 @@ _SAME_NAME = (
     "max_reply_tokens",
     "device",
     "precision",
+    "trust_remote_code",
     "workers",
     "token_budget",
     "decode_batch_size",
@@ -80,29 +84,40 @@ _PREFIXED = ("split", "tasks", "rollouts", "temperature", "presence_penalty", "r
 def main(arguments: Sequence[str]) -> None:
     refuse_repeats(arguments)
     options = tyro.cli(Options, prog="tjpo eval", args=arguments, registry=REGISTRY)
-    run_folder.check_available_for_evaluation(options.out, options.overwrite)
-    run = Path(options.player)
+    _check_available(options.out, options.overwrite)
+    run, name = Path(options.player), options.player
+    if run.absolute().parent.name == run_folder.CHECKPOINTS:
+        run = run.absolute().parent.parent
+    elif run_folder.holds_run(run) and not Path(name := str(run / run_folder.MODEL)).is_dir():
+        raise InputError(f"{run} has no model, because its training has not finished; resume it, or name a checkpoint.")
     training = run_folder.read_config(run) if run_folder.holds_run(run) else None
-    if training and not (run / run_folder.MODEL).is_dir():
-        raise InputError(f"{run} has no model, because its training has not finished.")
     config = _settings(options, training)
 
     # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
-    from transformers.utils.logging import disable_progress_bar
-
     from tjpo_gym.agents import evaluation
     from tjpo_gym.agents.environments import Environments
     from tjpo_gym.scripts.summary import finish
 
-    disable_progress_bar()
-    name = str(run / run_folder.MODEL) if training else options.player
     environments = Environments(config, None, None, intervention=options.intervention)
     figures, groups = evaluation.evaluate_by_name(name, config, environments)
     about = {"method": training["method"] if training else name, "model": name, "training": training}
     about |= evaluation.conditions(config, environments, groups)
     folder = run_folder.make_folder(options.out)
-    run_folder.write_evaluation(folder, about | figures, groups, environments.sketch)
+    write_evaluation(folder, about | figures, groups, environments.sketch)
     finish(folder)
+
+
+def _check_available(folder: Path | None, overwrite: bool) -> None:
+    if folder is None or run_folder.is_free(folder):
+        return
+    if run_folder.holds_run(folder):
+        raise InputError(
+            f"{folder} holds a run with its own evaluation; give --out another folder, such as one inside."
+        )
+    if not (folder / run_folder.EVALUATION).is_file():
+        raise InputError(f"{folder} is not empty and holds no evaluation; give --out a new or empty folder.")
+    if not overwrite:
+        raise InputError(f"{folder} already holds an evaluation; give --out another folder, or pass --overwrite.")
 
 
 def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:

@@ -1,18 +1,21 @@
 """The entry point of the `tjpo` command."""
 
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
-from tjpo_gym.errors import InputError, NotFiniteError, require_choice
+from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
 from tjpo_gym.scripts import check, evaluate, play, report, train
 
 _SUBCOMMANDS = {"train": train, "eval": evaluate, "report": report, "check": check, "play": play}
-_USAGE_ERROR, _INTERRUPTED = 2, 130
+_USAGE_ERROR, _SIGNALLED = 2, 128
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     sys.path.append("")  # So that `--env module:Name-v0` finds a module in the current folder.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         if name in ("-h", "--help"):
             print("usage: tjpo COMMAND [--help]\n")
@@ -21,10 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             require_choice("the command", name, _SUBCOMMANDS)
             return _SUBCOMMANDS[name].main(rest) or 0
-    except (InputError, NotFiniteError) as error:
+    except (InputError, NotFiniteError, WorkerError) as error:
         print(f"tjpo: {error}", file=sys.stderr)
         return _USAGE_ERROR
-    except KeyboardInterrupt:
-        print("tjpo: interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+    except KeyboardInterrupt as stop:
+        print("tjpo: interrupted.", *getattr(stop, "__notes__", ()), file=sys.stderr)
+        return _SIGNALLED + getattr(stop, "signal_number", signal.SIGINT)
     return 0

@@ -29,6 +29,7 @@ _RECIPE = TrainConfig(
     eval_tasks=140,
     eval_temperature=0.4,
     eval_every=25,
+    checkpoint_every=5,
 )
 
 PRESETS = {

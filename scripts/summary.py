@@ -7,6 +7,7 @@ from textwrap import indent
 from typing import Any
 
 from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.stored_evaluation import read_evaluation, read_groups
 from tjpo_gym.records import Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page.build import write_report
@@ -18,10 +19,10 @@ def finish(folder: Path) -> None:
 
 
 def describe_run(folder: Path) -> str:
-    showcase = max(run_folder.read_groups(folder), key=variety)
+    showcase = max(read_groups(folder), key=variety)
     return "\n".join(
         [
-            *_figures(run_folder.read_evaluation(folder)),
+            *_figures(read_evaluation(folder)),
             "",
             *_solutions(showcase),
             "",

@@ -1,43 +1,66 @@
 """Train an agent from a preset, evaluate it, and show its solutions."""
 
+import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import tyro
 
 from tjpo_gym import agents
-from tjpo_gym.errors import require_choice
+from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.launch import is_leader
+from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, refuse_repeats
 from tjpo_gym.scripts.presets import PRESETS
 
 
 def main(arguments: Sequence[str]) -> None:
-    config = parse(arguments)
-    # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
-    from accelerate import PartialState
-    from transformers.utils.logging import disable_progress_bar
+    folder = agents.train(parse(arguments))
+    if is_leader():
+        from tjpo_gym.scripts.summary import finish  # Late, as --help should not wait for matplotlib.
 
-    from tjpo_gym.scripts.summary import finish
-
-    disable_progress_bar()
-    folder = agents.train(config)
-    if PartialState().is_main_process:
         finish(folder)
-    PartialState().destroy_process_group()
+    if "WORLD_SIZE" in os.environ:
+        from accelerate import PartialState
+
+        PartialState().destroy_process_group()
 
 
 def parse(arguments: Sequence[str]) -> agents.TrainConfig:
-    if arguments and not arguments[0].startswith("-"):
-        require_choice("the preset", arguments[0], PRESETS)
+    name = arguments[0] if arguments and not arguments[0].startswith("-") else None
+    if name:
+        require_choice("the preset", name, PRESETS)
     refuse_repeats(arguments)
+    if "resume" in flags_in(arguments):
+        finder = argparse.ArgumentParser("tjpo train", add_help=False, allow_abbrev=False)
+        finder.add_argument("--out", type=Path)
+        out = finder.parse_known_args(arguments)[0].out
+        if out and run_folder.holds_run(out):
+            return _resumed(out, name, arguments[1:] if name else arguments)
+        if not name:
+            raise InputError("--resume needs a run's folder as --out; where there is none yet, also name a preset.")
     config = tyro.extras.overridable_config_cli(
         PRESETS, prog="tjpo train", description=__doc__, args=arguments, registry=REGISTRY
     )
-    preset = PRESETS[arguments[0]][1]
+    config, preset = replace(config, preset=name), PRESETS[arguments[0]][1]
     if config.env != preset.env:  # What the preset says of its own game does not hold for another.
         untold = {"descriptor", "eval_split"} - set(flags_in(arguments))
         config = replace(config, **dict.fromkeys(untold))  # type: ignore[arg-type]
     return _keep_preset_arguments(config, preset)
+
+
+def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> agents.TrainConfig:
+    """The run's own settings, with the flags on top. `train` refuses those that conflict."""
+    stored = run_folder.as_train_config(run_folder.read_config(folder))
+    config = tyro.cli(agents.TrainConfig, default=stored, prog="tjpo train", args=flags, registry=REGISTRY)
+    return replace(
+        config,
+        preset=preset or stored.preset,
+        env_kwargs=stored.env_kwargs | config.env_kwargs,
+        eval_env_kwargs=stored.eval_env_kwargs | config.eval_env_kwargs,
+    )
 
 
 def _keep_preset_arguments(config: agents.TrainConfig, preset: agents.TrainConfig) -> agents.TrainConfig:

@@ -1,5 +1,8 @@
 import multiprocessing
 import os
+import subprocess
+import sys
+import time
 from dataclasses import astuple
 
 import gymnasium
@@ -60,7 +63,7 @@ def test_results_do_not_depend_on_workers_or_batch(settings):
 
 
 def test_workers_that_are_spawned_give_the_same_results(monkeypatch):
-    monkeypatch.setattr("tjpo_gym.hosts.multiprocessing", multiprocessing.get_context("spawn"))
+    monkeypatch.setattr("tjpo_gym.workers.multiprocessing", multiprocessing.get_context("spawn"))
     spawned = collect(lambda: full_stack(), random_player, [1], workers=1)
     assert data_equivalence(tuple(contents(spawned)), tuple(contents(collect(full_stack, random_player, [1]))))
 
@@ -155,6 +158,7 @@ class Fragile(Walk):
             raise KeyError("broken step")
         if action == "die":
             os._exit(3)
+        time.sleep({"hang": 600, "dawdle": 0.1}.get(action, 0))
         return super().step(action)
 
 
@@ -166,12 +170,6 @@ def test_a_workers_error_comes_with_its_traceback_and_the_runner_recovers():
         assert runner.collect(always("forward"), range(4)) == collect(Fragile, always("forward"), range(4))
 
 
-def test_a_dead_worker_is_an_error_and_leaves_no_process():
-    with pytest.raises(RuntimeError, match="died with exit code 3"):
-        collect(Fragile, always("die"), range(4), workers=2)
-    assert not multiprocessing.active_children()
-
-
 def test_a_shared_environment_and_bare_strings_are_refused():
     shared = TimeLimit(Walk(), 3)
     with pytest.raises(ValueError, match="must be a function"):
@@ -180,3 +178,31 @@ def test_a_shared_environment_and_bare_strings_are_refused():
         GroupRunner(lambda: shared).collect(lambda turns: [Reply("forward")] * len(turns), [0])
     with pytest.raises(ValueError, match=r"as a Reply\(text\); got 'forward'"):
         GroupRunner(Walk).collect(lambda turns: ["forward"] * len(turns), [0])
+
+
+@pytest.mark.parametrize(("action", "fate"), [("die", "died with exit code 3"), ("hang", "hung for 1 seconds")])
+def test_a_worker_that_dies_or_hangs_is_an_error_that_names_the_task_and_leaves_no_process(action, fate):
+    def policy(turns):
+        return [Reply(action if turn.observation == "at -1 of 2" else "back") for turn in turns]
+
+    with pytest.raises(RuntimeError, match=rf"{fate} at step 2 of task 'at 0 of 2', which reset\(seed=1\) starts"):
+        GroupRunner(Fragile, workers=2, timeout=1).collect(policy, [0, 1, 2])
+    assert not multiprocessing.active_children()
+
+
+def test_many_slow_steps_are_no_hang():
+    with GroupRunner(lambda: TimeLimit(Fragile(), 1), group_size=30, workers=1, timeout=2) as runner:
+        assert len(runner.collect(always("dawdle"), [0])[0].episodes) == 30
+
+
+def test_a_busy_worker_ends_with_a_parent_that_is_killed():
+    script = """
+import gymnasium, os, time, tjpo_gym
+class KillsItsParent(gymnasium.Wrapper):
+    def reset(self, **_):
+        os.kill(os.getppid(), 9)
+        time.sleep(600)
+tjpo_gym.GroupRunner(lambda: KillsItsParent(gymnasium.make("FrozenLake-v1")), workers=2).collect(None, [0])
+"""
+    # The output is closed only when the workers, which share it, are gone too.
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120).returncode == -9

@@ -39,6 +39,7 @@ _ATTRIBUTES = {
     "expert_action": "there is no warm start",
     "descriptors": "a template is used",
 }
+_UNFINISHED_TRIED = 50
 _SEED_FIX = "call super().reset(seed=seed) first, draw only from self.np_random, and set all state anew in reset()"
 
 
@@ -156,7 +157,7 @@ def _expert(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
             groups = runner.collect(lambda turns: [Reply(turn.info["expert_action"]) for turn in turns], probe.SEEDS)
         won = sum(group.episodes[0].success for group in groups)
         text = f"the expert wins {won} of {len(groups)} tasks"
-        yield Finding("ok", text) if won else Finding("FAIL", text, "mend expert_action(), or the sign of success")
+        yield Finding("ok", text) if won else Finding("WARN", text, "mend expert_action() for a warm start")
 
 
 def _replay(make_env: EnvFactory, groups: Sequence[Group]) -> Finding:
@@ -231,7 +232,7 @@ def _signal(groups: Sequence[Group], max_steps: int) -> Finding:
 def _descriptor(env: gymnasium.Env, make_env: EnvFactory, groups: Sequence[Group], name: str | None) -> Finding:
     name, descriptors = find_descriptors(env, make_env, name)
     for episode in (episode for group in groups for episode in group.episodes):
-        for length in range(len(episode.steps)):  # Training describes unfinished episodes too.
+        for length in range(len(episode.steps))[:_UNFINISHED_TRIED]:  # Training describes unfinished episodes too.
             describe_all(name, descriptors[name], [replace(episode, steps=episode.steps[:length], success=False)])
     varied = sum(len(np.unique(describe_all(name, descriptors[name], g.episodes), axis=0)) > 1 for g in groups)
     text = f"descriptor {name!r} varies within {varied} of {len(groups)} tasks"

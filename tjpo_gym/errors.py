@@ -13,6 +13,10 @@ class NotFiniteError(FloatingPointError):
     """Training has diverged. The command prints this message too without a traceback."""
 
 
+class WorkerError(RuntimeError):
+    """An environment worker died or hung, so there is no traceback of any use."""
+
+
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

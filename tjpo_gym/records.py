@@ -78,6 +78,7 @@ class InterventionCase:
 
 
 Policy = Callable[[Sequence[Turn]], Sequence[Reply]]
+Estimator = Callable[[Group], Sequence[Sequence[float] | np.ndarray]]  # Step advantages for each episode.
 
 
 def decision_points(episode: Episode) -> list[tuple[Any, Info]]:

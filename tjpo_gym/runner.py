@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from tjpo_gym.conventions import is_success, state_of, task_of
-from tjpo_gym.errors import InputError, require_integer
+from tjpo_gym.errors import InputError, require_integer, require_positive
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.hosts import EnvFactory
 from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
@@ -23,18 +23,28 @@ class GroupRunner:
         make_env: Returns a new environment, with its wrappers. Its episodes must end.
         group_size: Episodes for each task.
         workers: Processes that share the environments. With 0 they run in this one. The results are the same.
+        timeout: Seconds after which a worker that is still in one reset or step counts as hung.
         max_groups: The most groups in play at once, which bounds the memory that the environments take.
     """
 
-    def __init__(self, make_env: EnvFactory, *, group_size: int = 8, workers: int = 0, max_groups: int = 64) -> None:
+    def __init__(
+        self,
+        make_env: EnvFactory,
+        *,
+        group_size: int = 8,
+        workers: int = 0,
+        timeout: float = 600.0,
+        max_groups: int = 64,
+    ) -> None:
         if not callable(make_env):
             raise InputError(f"make_env must be a function that makes a new environment; got {make_env!r}.")
         require_integer("group_size", group_size, 1)
         require_integer("workers", workers, 0)
+        require_positive("timeout", timeout)
         require_integer("max_groups", max_groups, 1)
         self._make_env = make_env
         self._group_size = group_size
-        self._workers = workers
+        self._workers, self._timeout = workers, timeout
         self._max_groups = max_groups
         self._envs: LockstepVectorEnv | None = None
 
@@ -71,7 +81,7 @@ class GroupRunner:
         size = self._group_size
         if self._envs is None:
             self._envs = LockstepVectorEnv(
-                self._make_env, groups=self._max_groups, group_size=size, workers=self._workers
+                self._make_env, groups=self._max_groups, group_size=size, workers=self._workers, timeout=self._timeout
             )
         resets = [arguments for task in tasks for arguments in [_reset_arguments(task, seed)] * size]
         rngs = [

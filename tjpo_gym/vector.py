@@ -1,5 +1,6 @@
 """The vector environment under `GroupRunner`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from tjpo_gym.hosts import Calls, EnvFactory, LocalHost, Method, WorkerHost
+from tjpo_gym.hosts import Calls, EnvFactory, LocalHost, Method
 from tjpo_gym.records import Info
+from tjpo_gym.workers import WorkerHost
 
 
 class LockstepVectorEnv(VectorEnv):
@@ -19,7 +21,9 @@ class LockstepVectorEnv(VectorEnv):
     `infos["_member"]`, because Gymnasium's batching casts every value to the type of the first member's.
     """
 
-    def __init__(self, make_env: EnvFactory, *, groups: int, group_size: int, workers: int) -> None:
+    def __init__(
+        self, make_env: EnvFactory, *, groups: int, group_size: int, workers: int, timeout: float = math.inf
+    ) -> None:
         with make_env() as env:
             self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
         self.num_envs = groups * group_size
@@ -27,7 +31,7 @@ class LockstepVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
         self._group_size = group_size
-        self._hosts: Sequence[LocalHost | WorkerHost] = [WorkerHost(make_env) for _ in range(workers)] or [
+        self._hosts: Sequence[LocalHost | WorkerHost] = [WorkerHost(make_env, timeout) for _ in range(workers)] or [
             LocalHost(make_env)
         ]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.files import atomically, reading, writing
 from tjpo_gym.errors import InputError
 from tjpo_gym.scripts.page import charts
 from tjpo_gym.scripts.page.results import Estimate, Pool, pool, read_result
@@ -40,13 +40,14 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         shown=shown,
         tasks=tasks_to_show([result.folder for _, _, result in shown]),
     )
-    with run_folder.writing():
+    with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, encoding="utf-8", errors="backslashreplace")
+    with atomically(out) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
 def _is_report(path: Path) -> bool:
-    with run_folder.reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         return _SIGNATURE in file.read(1000)
 
 

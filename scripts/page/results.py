@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 from scipy.stats import t as student
 
 from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.config import FREE_TO_CHANGE
+from tjpo_gym.agents.files import reading
+from tjpo_gym.agents.logs import read_metrics
+from tjpo_gym.agents.stored_evaluation import read_evaluation
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
 
 # Settings that change no result, or that the method's name already tells.
-_UNTOLD = {"seed", "out", "overwrite", "device", "workers", "token_budget", "decode_batch_size", "trackers"}
-_UNTOLD |= {"transcript_every", "eval_every", "gradient_checkpointing", "format_version", "base_advantage"}
-_UNTOLD |= {"credit_on_routes", "credit_among_successes"}
+_UNTOLD = FREE_TO_CHANGE | {"seed", "preset", "eval_every", "format_version", "base_advantage"}
+_UNTOLD |= {"credit_on_routes", "credit_among_successes", "env_kwargs_in_python"}
 _OF_THE_CREDIT = ("diversity_weight", "descriptor", "functional")
 _CONDITIONS: tuple[str, ...] = ("env", "env_kwargs", "split", "tasks", "rollouts", "replies", "temperature")
 _CONDITIONS += ("presence_penalty", "repetition_penalty")
@@ -70,8 +73,8 @@ def read_result(folder: Path) -> Result:
     is_run, is_evaluated = run_folder.holds_run(folder), (folder / run_folder.EVALUATION).is_file()
     if not is_run and not is_evaluated:
         raise InputError(f"{folder} is no folder from `tjpo train` or `tjpo eval`.")
-    figures = run_folder.read_evaluation(folder) if is_evaluated else {}
-    with run_folder.reading(folder / run_folder.EVALUATION):
+    figures = read_evaluation(folder) if is_evaluated else {}
+    with reading(folder / run_folder.EVALUATION):
         if is_evaluated and (missing := {"method", "tasks", "episodes", "success_ci", "diversity"} - set(figures)):
             raise KeyError(min(missing))
         training = run_folder.read_config(folder) if is_run else figures.get("training") or {}
@@ -81,7 +84,7 @@ def read_result(folder: Path) -> Result:
     under = f", under a {figures['intervention']}" if figures.get("intervention") else ""
     settings |= {"method": (figures.get("method") or training["method"]) + under}
     settings |= {f"eval {name}": figures[name] for name in _CONDITIONS if name in figures}
-    metrics = run_folder.read_metrics(folder) if is_run else []
+    metrics = read_metrics(folder) if is_run else []
     return Result(folder, figures, metrics, settings, training.get("seed", figures.get("seed")))
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tjpo_gym.agents import run_folder
 from tjpo_gym.agents.environments import evenly_spaced
+from tjpo_gym.agents.stored_evaluation import read_groups, read_groups_with_sketches
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 
@@ -32,7 +32,7 @@ class Task(NamedTuple):
 
 def tasks_to_show(folders: Sequence[Path]) -> list[Task]:
     """Half are the most varied, and half are evenly spaced, since those alone would flatter."""
-    varieties = [{group.task_id: variety(group) for group in run_folder.read_groups(folder)} for folder in folders]
+    varieties = [{group.task_id: variety(group) for group in read_groups(folder)} for folder in folders]
     every = list(dict.fromkeys(task for found in varieties for task in found))
     ids = [task for task in every if all(task in found for found in varieties)] or every
     ranked = sorted(ids, key=lambda task: max(found.get(task, (0, 0)) for found in varieties), reverse=True)
@@ -40,11 +40,7 @@ def tasks_to_show(folders: Sequence[Path]) -> list[Task]:
     chosen = varied + evenly_spaced([task for task in ids if task not in varied], MOST_TASKS // 2)
 
     played = [
-        {
-            group.task_id: (group, s)
-            for group, s in run_folder.read_groups_with_sketches(folder)
-            if group.task_id in chosen
-        }
+        {group.task_id: (group, s) for group, s in read_groups_with_sketches(folder) if group.task_id in chosen}
         for folder in folders
     ]
     tasks = []

@@ -28,3 +28,12 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
     with pytest.raises(FloatingPointError, match="not applied"):
         Optimizer(model, learning_rate=1, updates=1, max_grad_norm=1).step()
     assert model.weight.item() == weight
+
+
+def test_nor_is_the_finite_gradient_of_a_loss_that_is_not():
+    model = torch.nn.Linear(1, 1)
+    weight = model.weight.item()
+    model(torch.ones(1)).backward()
+    with pytest.raises(FloatingPointError, match="not applied"):
+        Optimizer(model, learning_rate=1, updates=1, max_grad_norm=1).step(loss=float("inf"))
+    assert model.weight.item() == weight

@@ -43,9 +43,9 @@ def play_all_cases(folder):
     for name, (changes, advantage) in CASES.items():
         seen = {"gradients": [], "had_rows": []}
 
-        def noting_step(self, *share, seen=seen):
+        def noting_step(self, *share, seen=seen, **loss):
             seen["gradients"].append([p.grad if p.grad is None else p.grad.clone() for p in self._parameters])
-            return step(self, *share)
+            return step(self, *share, **loss)
 
         def noting_add_up(self, model, seen=seen):
             seen["had_rows"].append(next(model.parameters()).grad is not None)

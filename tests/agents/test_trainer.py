@@ -9,9 +9,10 @@ from gymnasium.wrappers import TimeLimit
 from support import SOKOBAN, THREE_WAYS, Walk, play
 from tjpo_gym import Group
 from tjpo_gym.advantages import gigpo, grpo, tjpo
-from tjpo_gym.agents import TrainConfig, run_folder, train
+from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.estimators import tjpo_terms
+from tjpo_gym.agents.stored_evaluation import read_groups
 from tjpo_gym.diversity import Determinantal
 from tjpo_gym.envs.sokoban.descriptors import Direction
 from tjpo_gym.metrics import summarize
@@ -77,7 +78,7 @@ def test_the_run_folder(baseline):
 
 def test_the_stored_episodes_are_the_test_levels_and_give_the_stored_figures(baseline):
     env = gymnasium.make(SOKOBAN, split="test", num_levels=12).unwrapped
-    groups = list(run_folder.read_groups(baseline))
+    groups = list(read_groups(baseline))
     assert tuple(group.task_id for group in groups) == env.task_ids
     assert summarize(groups, env.descriptors, env.categories).items() <= evaluation(baseline).items()
 
@@ -176,20 +177,6 @@ def test_penalties_act_in_the_evaluation_alone(run, penalty):
     assert (penalized / "episodes.jsonl").read_bytes() != (plain / "episodes.jsonl").read_bytes()
 
 
-def test_an_interrupted_run_keeps_what_it_has_learned(run, tmp_path):
-    def interrupted_in_the_second_iteration(group):
-        if (tmp_path / "metrics.jsonl").read_bytes():
-            raise KeyboardInterrupt
-        return ones(group)
-
-    def ones(group):
-        return [[1.0] * len(episode.steps) for episode in group.episodes]
-
-    with pytest.raises(KeyboardInterrupt):
-        run(interrupted_in_the_second_iteration, out=tmp_path, schedule="constant")
-    assert weights(tmp_path) == weights(run(ones, iterations=1, schedule="constant"))
-
-
 def test_the_shares_of_warm_start_and_rl_are_recorded_apart(run, baseline):
     further = evaluation(run(model=str(baseline / "model"), warm_start_learning_rate=0.05))
     assert further["before_warm_start"].items() <= evaluation(baseline).items()
@@ -221,7 +208,7 @@ def test_the_evaluation_has_its_own_temperature_and_size(run, baseline):
     cold = run(eval_temperature=1e-6, eval_tasks=5, eval_split=None, eval_env_kwargs={"max_steps": 1})
     assert weights(cold) == weights(baseline)
     assert (evaluation(cold)["tasks"], evaluation(cold)["held_out"], evaluation(cold)["mean_length"]) == (5, False, 1)
-    assert all(episode == group.episodes[0] for group in run_folder.read_groups(cold) for episode in group.episodes)
+    assert all(episode == group.episodes[0] for group in read_groups(cold) for episode in group.episodes)
 
 
 @pytest.mark.parametrize(

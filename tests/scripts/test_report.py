@@ -12,7 +12,8 @@ from scipy.stats import ttest_1samp
 from households import ALFWORLD
 from support import THREE_WAYS, Walk, play, tjpo
 from tjpo_gym import Group
-from tjpo_gym.agents import TrainConfig, run_folder, train
+from tjpo_gym.agents import TrainConfig, train
+from tjpo_gym.agents.stored_evaluation import write_evaluation
 from tjpo_gym.envs.sokoban.env import SokobanEnv
 from tjpo_gym.metrics import summarize
 from tjpo_gym.scripts.page.results import pool, read_result
@@ -40,7 +41,7 @@ class Page(HTMLParser):
 def stored(name, *commands):
     groups = [Group(THREE_WAYS, [play(THREE_WAYS, moves) for moves in commands])]
     Path(name).mkdir()
-    run_folder.write_evaluation(Path(name), {"method": name} | summarize(groups, {}), groups, SokobanEnv.sketch)
+    write_evaluation(Path(name), {"method": name} | summarize(groups, {}), groups, SokobanEnv.sketch)
     return name
 
 

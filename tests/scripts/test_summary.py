@@ -1,6 +1,6 @@
 from support import THREE_WAYS, play
 from tjpo_gym import Group
-from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.stored_evaluation import write_evaluation
 from tjpo_gym.metrics import summarize
 from tjpo_gym.scripts.summary import describe_run
 
@@ -8,7 +8,7 @@ from tjpo_gym.scripts.summary import describe_run
 def described(folder, *tasks):
     groups = [Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in task]) for task in tasks]
     figures = {"method": "GRPO", "held_out": False, "before_rl": {"success": 0}} | summarize(groups, {})
-    run_folder.write_evaluation(folder, figures, groups)
+    write_evaluation(folder, figures, groups)
     return describe_run(folder)
 
 

@@ -71,7 +71,7 @@ def test_each_preset_for_pretrained_models_runs_scaled_down(preset, small_model)
 def test_flags_override_the_preset():
     config = parse(["sokoban-tiny", "--diversity-weight", "0", "--env-kwargs", "size=6,7", "boxes=2", "split=train"])
     expected = {"outer_wall": False, "min_solution_length": 3, "size": (6, 7), "boxes": 2, "split": "train"}
-    assert config == replace(PRESETS["sokoban-tiny"][1], diversity_weight=0, env_kwargs=expected)
+    assert config == replace(PRESETS["sokoban-tiny"][1], preset="sokoban-tiny", diversity_weight=0, env_kwargs=expected)
     assert config.method == "GiGPO"
     assert parse(["sokoban-tiny", "--base-advantage", "grpo"]).method == "TJPO on GRPO"
 

@@ -1,6 +1,7 @@
 """Sokoban's descriptors. A move into a wall counts as a move."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tjpo_gym.descriptors import Frequencies
 from tjpo_gym.envs.sokoban.rules import MOVES, read_move
@@ -39,3 +40,6 @@ class Spatial(Frequencies):
         if offset not in self._axes:
             raise InputError(f"the offset {offset} is outside this descriptor's window; use that of a larger board.")
         yield self._axes[offset]
+
+
+spatial = lru_cache(maxsize=8)(Spatial)  # A large board's window has tens of thousands of axes.

@@ -1,21 +1,22 @@
 """The Gymnasium environment `tjpo_gym/Sokoban-v0`."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 
 from tjpo_gym.envs.sokoban import drawing
-from tjpo_gym.envs.sokoban.descriptors import Direction, Spatial
-from tjpo_gym.envs.sokoban.levels import LevelSource, draw_level, list_levels
+from tjpo_gym.envs.sokoban.descriptors import Direction, spatial
+from tjpo_gym.envs.sokoban.levels import LevelSource
 from tjpo_gym.envs.sokoban.rules import MOVES, Level, read_move
-from tjpo_gym.envs.sokoban.solver import solve
-from tjpo_gym.errors import InputError, require_choice, require_integer
+from tjpo_gym.envs.sokoban.solver import MAX_POSITIONS, solve
+from tjpo_gym.envs.sokoban.tasks import FileLevels, GeneratedLevels
+from tjpo_gym.errors import require_choice, require_integer
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.spaces import String
 
 _STEP_REWARD, _BOX_REWARD, _WIN_REWARD = -0.1, 1.0, 10.0
-_TEST_LEVELS = 512
 _COMMANDS = tuple(MOVES)
 
 
@@ -23,11 +24,13 @@ class SokobanEnv(gymnasium.Env[str, str]):
     """Push every box onto a target, with gym-sokoban's levels, rules and rewards.
 
     Args:
+        levels: An XSB, .sok or Boxoban file, whose levels are played in place of generated ones. It has no splits.
         size: The side of the board, or its height and width, walls included.
         boxes: The number of boxes.
         split: "train" or "test". No level is in both.
         num_levels: Play a fixed list of at most this many levels. By default "test" lists 512 and "train" is endless.
-        max_steps: By default 3 x (longest side - 1) x boxes, which is 15 on the default board.
+        max_steps: By default 3 x (longest side - 1) x boxes, which is 15 on the default board. For a file, at
+            least 200.
         min_solution_length, max_solution_length: Limits on the moves in a level's shortest solution.
         min_solutions, max_solutions: Limits on the number of its shortest solutions.
         outer_wall: Whether the observation shows the wall around the board: 20 of the default board's 36 cells.
@@ -44,6 +47,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
     def __init__(
         self,
         *,
+        levels: str | os.PathLike[str] | None = None,
         size: int | Sequence[int] = 6,
         boxes: int = 1,
         split: str = "train",
@@ -57,7 +61,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
         render_mode: str | None = None,
     ) -> None:
         sides: Any = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-        self._source = LevelSource(
+        source = LevelSource(
             height=sides[0],
             width=sides[1],
             boxes=boxes,
@@ -72,28 +76,28 @@ class SokobanEnv(gymnasium.Env[str, str]):
                 require_integer(name, value, 1)
         require_choice("outer_wall", outer_wall, (True, False))
         require_choice("render_mode", render_mode, (None, *self.metadata["render_modes"]))
-        self._num_levels = num_levels or (_TEST_LEVELS if split == "test" else None)
+        self._levels = GeneratedLevels(source, num_levels) if levels is None else FileLevels(levels, source, num_levels)
         self._outer_wall = outer_wall
-        self.split = split
-        self.max_steps = max_steps or 3 * (max(sides) - 1) * boxes
+        self.split = split if levels is None else None
+        self.max_steps = max_steps or self._levels.max_steps
         self.render_mode = render_mode
         self.observation_space = String()
         self.action_space = String(examples=_COMMANDS)
-        self.descriptors = {"direction": Direction(), "spatial": Spatial(*sides)}
+        self.descriptors = {"direction": Direction(), "spatial": spatial(*self._levels.size)}
 
     @property
     def task_ids(self) -> tuple[str, ...]:
         """The fixed list of levels. An id is the level itself, on one line."""
-        if self._num_levels is None:
-            raise AttributeError("the train split is endless and has no task_ids; pass num_levels to fix a list.")
-        return tuple(list_levels(self._source, self._num_levels))
+        return self._levels.task_ids
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         super().reset(seed=seed)
         task_id = (options or {}).get("task_id")
-        self._level = self._draw_level() if task_id is None else self._find_level(task_id)
-        self._task_id = drawing.board_id(self._level)
-        self._solutions = self._plan = solve(self._level)
+        self._task_id, self._level = (
+            self._levels.draw(self.np_random) if task_id is None else self._levels.find(task_id)
+        )
+        self._solutions = self._plan = solve(self._level, self._levels.positions_at_reset)
+        self._expert_gave_up = False
         self._steps = 0
         return self._observe(action_valid=True)
 
@@ -115,8 +119,9 @@ class SokobanEnv(gymnasium.Env[str, str]):
     def expert_action(self) -> str:
         """A random one of the moves that begin a shortest solution; any move if the solver finds none."""
         position = self._level.position
-        if self._plan is None or position not in self._plan.best_moves:
-            self._plan = solve(self._level)
+        if not self._expert_gave_up and (self._plan is None or position not in self._plan.best_moves):
+            self._plan = solve(self._level, MAX_POSITIONS)
+            self._expert_gave_up = self._plan is None  # Or it would search as long again at every step.
         moves = self._plan.best_moves.get(position, _COMMANDS) if self._plan else _COMMANDS
         return moves[self.np_random.integers(len(moves))]
 
@@ -131,21 +136,6 @@ class SokobanEnv(gymnasium.Env[str, str]):
         if self.render_mode == "ansi":
             return "\n".join(drawing.xsb_rows(self._level))
         return drawing.picture(self._level) if self.render_mode == "rgb_array" else None
-
-    def _draw_level(self) -> Level:
-        if self._num_levels is None:
-            return draw_level(self._source, int(self.np_random.integers(2**63)))
-        task_ids = self.task_ids
-        return self._find_level(task_ids[self.np_random.integers(len(task_ids))])
-
-    def _find_level(self, task_id: str) -> Level:
-        level = drawing.level_from_id(str(task_id))
-        if level is None or not self._source.accepts(level):
-            raise InputError(
-                f"task_id {task_id!r} is not a {self.split} level with these settings; "
-                'take one from task_ids or from info["task_id"].'
-            )
-        return level
 
     def _observe(self, *, action_valid: bool) -> tuple[str, Info]:
         room, position = self._level

@@ -8,7 +8,7 @@ from functools import lru_cache
 from tjpo_gym.envs.sokoban.drawing import board_id, xsb_rows
 from tjpo_gym.envs.sokoban.generator import generate
 from tjpo_gym.envs.sokoban.rules import Level
-from tjpo_gym.envs.sokoban.solver import solve
+from tjpo_gym.envs.sokoban.solver import MAX_POSITIONS, solve
 from tjpo_gym.errors import InputError, require_choice, require_integer
 from tjpo_gym.hashing import derive_seed
 
@@ -49,15 +49,19 @@ class LevelSource:
             if high is not None:
                 require_integer(f"max_{name}", high, low)
 
+    @property
+    def has_filters(self) -> bool:
+        filters = (self.min_solution_length, self.max_solution_length, self.min_solutions, self.max_solutions)
+        return filters != (1, None, 1, None)
+
     def accepts(self, level: Level) -> bool:
         shape = (level.room.height, level.room.width, len(level.position.boxes))
         return shape == (self.height, self.width, self.boxes) and split_of(level) == self.split and self._passes(level)
 
     def _passes(self, level: Level) -> bool:
-        filters = (self.min_solution_length, self.max_solution_length, self.min_solutions, self.max_solutions)
-        if filters == (1, None, 1, None):
+        if not self.has_filters:
             return True
-        found = solve(level)
+        found = solve(level, MAX_POSITIONS)
         return (
             found is not None
             and self.min_solution_length <= found.length <= (self.max_solution_length or found.length)

@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM stop a run at once, except in the middle of an update."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.signal_number = signal_number
+
+
+class Signals:
+    """As a context, it turns both signals into `Interrupted`."""
+
+    def __init__(self) -> None:
+        self._deferring, self._pending = False, 0
+
+    def __enter__(self) -> "Signals":
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self._earlier = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A signal waits for the end of this. Only a second Ctrl-C does not, since launchers repeat SIGTERM."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring, pending, self._pending = False, self._pending, 0
+        if pending:
+            raise Interrupted(pending)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._deferring or self._pending == number == signal.SIGINT:
+            raise Interrupted(number)
+        self._pending = number

@@ -1,0 +1,46 @@
+"""`train`, which secures the run folder before it spends seconds on importing torch."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+from tjpo_gym.agents import run_folder
+from tjpo_gym.agents.claim import claimed
+from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.interruption import Signals
+from tjpo_gym.hosts import EnvFactory
+from tjpo_gym.records import Estimator
+
+
+def train(
+    config: TrainConfig,
+    *,
+    make_env: EnvFactory | None = None,
+    make_eval_env: EnvFactory | None = None,
+    advantage: Estimator | None = None,
+) -> Path:
+    """Train a policy and return its run folder. Under torchrun, call it in every process.
+
+    Ctrl-C and SIGTERM save a checkpoint and raise KeyboardInterrupt.
+
+    Args:
+        config: The settings.
+        make_env: Returns a new environment without our wrappers, in place of `config.env`.
+        make_eval_env: The same for the evaluation, whose tasks then count as held out.
+        advantage: Gives a group's step advantages, one array for each episode, in place of those in `config`.
+    """
+    origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
+    if make_env or make_eval_env:
+        origin["made_env_in_python"] = True
+    with Signals() as signals, claimed(config, origin) if is_leader() else nullcontext() as claim:
+        if config.resume and config.out and run_folder.is_finished(Path(config.out)):
+            print(f"The run in {config.out} has already finished.")
+            return Path(config.out)
+        from tjpo_gym.agents.environments import Environments
+        from tjpo_gym.agents.trainer import run
+
+        return run(config, Environments(config, make_env, make_eval_env), advantage, claim, signals)
+
+
+def is_leader() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or int(os.environ.get("RANK", 0)) == 0

@@ -39,7 +39,8 @@ def evaluate(
         memory_advice("sampling"),
     ):
         groups = team.collect(runner, player, environments.eval_tasks, seed=config.seed)
-    return Evaluation(metrics.summarize(groups, environments.eval_descriptors, environments.categories), groups)
+    figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
+    return Evaluation(figures, groups)
 
 
 def evaluate_by_name(name: str, config: TrainConfig, environments: Environments) -> Evaluation:

@@ -70,6 +70,7 @@ SUITES = {
             command="alfworld-tiny",
             descriptors=("location", "action"),
             weights=(1, 2, 4),
+            other_baselines=(),
             interventions=("constraint", "disruption"),
             paper={("location", "pairwise"): 1.6, ("location", "determinantal"): 3.2, ("action", "determinantal"): 2.2},
         ),

@@ -60,7 +60,9 @@ def test_a_category_has_the_figures_of_its_own_tasks():
         Group(board, [play(board, commands) for commands in task])
         for board, task in [(THREE_WAYS, [LOW, HIGH]), (near, ["left", LOST]), (THREE_WAYS, [LOST, LOST])]
     ]
-    parts = summarize(groups, {"direction": Direction()}, ["solution_length"])["by_category"]["solution_length"]
+    parts = summarize(groups, {"direction": Direction()}, categories=["solution_length"])["by_category"][
+        "solution_length"
+    ]
     found = [(value, part["tasks"], part["success"], part["distinct_routes"]) for value, part in parts.items()]
     assert found == [("1", 1, 0.5, None), ("4", 2, 0.5, 2)]
 

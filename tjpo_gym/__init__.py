@@ -4,10 +4,11 @@ from pkgutil import extend_path
 
 import gymnasium
 
-from tjpo_gym.records import Episode, Group, Reply, Step, Turn
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Episode, Group, InterventionCase, Reply, Step, Turn
 from tjpo_gym.runner import GroupRunner
 
-__all__ = ["Episode", "Group", "GroupRunner", "Reply", "Step", "Turn"]
+__all__ = ["Episode", "Group", "GroupRunner", "InputError", "InterventionCase", "Reply", "Step", "Turn"]
 
 # Python started in a checkout finds this folder first, but the subpackages only in the installed copy.
 __path__ = extend_path(__path__, __name__)

@@ -14,13 +14,15 @@ from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops
 
+__all__ = ["summarize"]
+
 SCORES = ("pairwise", "determinantal", "routes")
 
 _BOOTSTRAP_SAMPLES = 2000
 
 
 def summarize(
-    groups: Sequence[Group], descriptors: Mapping[str, Descriptor], categories: Sequence[str] = ()
+    groups: Sequence[Group], descriptors: Mapping[str, Descriptor], *, categories: Sequence[str] = ()
 ) -> dict[str, Any]:
     """The figures of an evaluation: overall, and by the value of each of the `categories` in the first `info`."""
     tasks = [_Task(group, descriptors) for group in groups]

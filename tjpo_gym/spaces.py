@@ -13,6 +13,8 @@ from gymnasium.vector import utils as vector_utils
 
 from tjpo_gym.errors import InputError
 
+__all__ = ["String"]
+
 SHARED_BYTES = 2**18
 _HEADER_BYTES = 4
 

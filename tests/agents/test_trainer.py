@@ -80,7 +80,7 @@ def test_the_stored_episodes_are_the_test_levels_and_give_the_stored_figures(bas
     env = gymnasium.make(SOKOBAN, split="test", num_levels=12).unwrapped
     groups = list(read_groups(baseline))
     assert tuple(group.task_id for group in groups) == env.task_ids
-    assert summarize(groups, env.descriptors, env.categories).items() <= evaluation(baseline).items()
+    assert summarize(groups, env.descriptors, categories=env.categories).items() <= evaluation(baseline).items()
 
 
 @pytest.mark.parametrize("changes", [{}, {"workers": 2}])

@@ -1,0 +1,58 @@
+"""public_names.txt is a promise: a release may add to it, but never change or remove anything."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+import tjpo_gym
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.scripts import check, evaluate, play, report
+from tjpo_gym.scripts.presets import PRESETS
+
+ROOT = Path(__file__).parent.parent
+METHODS = {"GroupRunner": ["collect", "close"], "Pairwise": ["score", "credit"], "Determinantal": ["score", "credit"]}
+METHODS |= {"Frequencies": ["events"]}
+
+
+def with_arguments(name, function):
+    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    positional = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    yield f"{name}({', '.join(positional)})"
+    yield from (f"{name}({one.name}=)" for one in parameters if one.kind is one.KEYWORD_ONLY)
+
+
+def in_python():
+    packages = [importlib.import_module(f"tjpo_gym.{name}") for name in ("agents", "wrappers")]
+    core = [importlib.import_module(f"tjpo_gym.{one.name}") for one in pkgutil.iter_modules([str(ROOT / "tjpo_gym")])]
+    for module in (tjpo_gym, *core, *packages):
+        for name in getattr(module, "__all__", ()):
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield from [path] if name in ("InputError", "TrainConfig") else with_arguments(path, value)
+            for method in METHODS.get(name, ()):
+                yield from with_arguments(f"{path}.{method}", getattr(value, method))
+    for name, spec in gymnasium.registry.items():
+        if name.startswith("tjpo_gym/"):
+            yield from with_arguments(name, load_env_creator(spec.entry_point))
+
+
+def in_the_command():
+    """Each flag of `tjpo train` is also an argument of TrainConfig."""
+    yield from (f"tjpo train {preset}" for preset in PRESETS)
+    options = {"eval": evaluate.Options, "report": report.Options, "check": check.Options, "play": play.Options}
+    for command, fields in {"train": TrainConfig, **options}.items():
+        for field in dataclasses.fields(fields):
+            is_positional = "Positional" in str(field.type)
+            if "Suppress" not in str(field.type):
+                yield f"tjpo {command} " + (
+                    field.name.upper() if is_positional else "--" + field.name.replace("_", "-")
+                )
+
+
+def test_the_public_names_and_flags_are_the_listed_ones():
+    listed = (ROOT / "tests" / "public_names.txt").read_text(encoding="utf-8").splitlines()
+    assert sorted([*in_python(), *in_the_command()]) == listed

@@ -1,0 +1,61 @@
+"""stored_runs/ has a run for each format version, as that release wrote it. Never write one again: add the next."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support import tjpo
+from tjpo_gym.agents.logs import read_metrics
+from tjpo_gym.agents.run_folder import FORMAT_VERSION
+
+STORED = Path(__file__).parent / "stored_runs"
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(source := STORED / f"format-{request.param}", "run")
+    return source
+
+
+def figures(folder):
+    return json.loads(Path(folder, "eval.json").read_bytes())
+
+
+def test_it_resumes_from_its_earlier_checkpoint_to_the_stored_end(stored, capsys):
+    Path("run/eval.json").unlink()
+    shutil.rmtree("run/checkpoints/iteration-000003")
+    assert tjpo("train --resume --out run") == 0
+    assert "iteration-000002" in capsys.readouterr().out
+    weights = [load_file(folder / "model" / "model.safetensors") for folder in (Path("run"), stored)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+    for line, expected in zip(read_metrics(Path("run")), read_metrics(stored), strict=True):
+        assert [line[key] for key in ("iteration", "success", "kl")] == pytest.approx(
+            [expected[key] for key in ("iteration", "success", "kl")], abs=1e-4
+        )
+    assert figures("run")["before_rl"] == figures(stored)["before_rl"]
+
+
+def test_it_is_evaluated_as_it_was(stored):
+    assert tjpo("eval run --device cpu --out again") == 0
+    for key in ("tasks_hash", "episodes", "success", "mean_length", "distinct_routes"):
+        assert figures("again")[key] == figures(stored)[key]
+
+
+def test_it_is_reported(stored):
+    assert tjpo("report run") == 0
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert f"{figures(stored)['success']:.3f}" in page
+    assert "Learning curves" in page
+    assert json.loads((stored / "episodes.jsonl").read_bytes().splitlines()[0])["task_id"] in page
+
+
+def test_a_later_format_asks_for_an_upgrade(stored, capsys):
+    config = Path("run/config.json")
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"format_version": FORMAT_VERSION + 1}))
+    assert [tjpo(command) for command in ("report run", "eval run", "train --resume --out run")] == [2, 2, 2]
+    assert capsys.readouterr().err.count("upgrade tjpo-gym") == 3

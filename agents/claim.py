@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from tjpo_gym.agents.run_folder import CHECKPOINTS, CONFIG, EPISODES, EVALUATION
 from tjpo_gym.errors import InputError
 
 # Only what a run writes is removed: notes that the user keeps beside it stay. Without the first, it is unfinished.
-_RESULTS = (EVALUATION, REPORT, EPISODES, MODEL)
-_PROGRESS = (CHECKPOINTS, METRICS, run_folder.TRANSCRIPTS, run_folder.TENSORBOARD)
+_WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, run_folder.TRANSCRIPTS, run_folder.TENSORBOARD)
 
 
 @dataclass
@@ -27,11 +26,11 @@ class Claim:
     origin: Mapping[str, Any]
     begun: bool = False
 
-    def begin(self, config: TrainConfig, *, afresh: bool) -> None:
+    def begin(self, config: TrainConfig) -> None:
         """Call it once the settings have proved sound: until then, a run that is to be replaced stays whole."""
         self.begun = True
         with writing(self.folder):
-            for name in _RESULTS + _PROGRESS * afresh:
+            for name in () if config.resume else _WRITTEN:
                 remove(self.folder / name)
         run_folder.write_config(self.folder, config, self.origin)
 
@@ -39,27 +38,20 @@ class Claim:
 @contextmanager
 def claimed(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Claim]:
     out = config.out and Path(config.out)
-    is_new = out is None or run_folder.is_free(out)
-    if out and not is_new and not run_folder.holds_run(out):
+    if out and not run_folder.is_free(out) and not run_folder.holds_run(out):
         raise InputError(f"{out} is not empty and holds no run; give --out a new or empty folder.")
     target = out or Path("runs")
     missing = [path for path in (target, *target.parents) if not path.exists()]
-    claim = Claim(folder := run_folder.make_folder(out), origin)
+    folder = run_folder.make_folder(out)
+    claim, is_new = Claim(folder, origin), False
     try:
-        with writing(folder), suppress(Timeout):
-            (lock := FileLock(folder / LOCK, blocking=False)).acquire()
-        if not lock.is_locked:
-            is_new = False
-            raise InputError(f"another run is using {folder}; stop that one, or give --out another folder.")
-        try:
+        with _locked(folder):
             if is_new := not run_folder.holds_run(folder):
                 # At once, so that a run that is killed while it loads can be resumed by its folder alone.
                 run_folder.write_config(folder, config, origin)
             else:
                 _check_existing(folder, config, origin)
             yield claim
-        finally:
-            lock.release()
     except KeyboardInterrupt as stop:
         if is_new or claim.begun or config.resume:
             stop.add_note(f"Go on with: tjpo train --resume --out {shlex.quote(str(folder))}")
@@ -72,6 +64,15 @@ def claimed(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Claim]:
                 with suppress(OSError):
                     path.rmdir()
         raise
+
+
+def _locked(folder: Path) -> AbstractContextManager[Any]:
+    """The system releases the lock however the process ends."""
+    with writing(folder):
+        try:
+            return FileLock(folder / LOCK).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another run is using {folder}; stop that one, or give --out another folder.") from None
 
 
 def _check_existing(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:

@@ -33,8 +33,13 @@ def append_transcript(folder: Path, title: str, episode: Episode) -> None:
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """Without a last line that the run is still writing, or was killed in."""
     with reading(folder / METRICS) as path:
-        *lines, last = path.read_bytes().split(b"\n") if path.exists() else [b""]
-        return [{**json.loads(line)} for line in [*lines, last * last.rstrip().endswith(b"}")] if line.strip()]
+        data = path.read_bytes() if path.exists() else b""
+        whole = data.splitlines()[: None if data.endswith((b"\n", b"\r", b"}")) else -1]
+        lines = [json.loads(line) for line in whole if line.strip()]
+        for name, value in (item for line in lines for item in line.items()):
+            if not isinstance(value, int | float | None):
+                raise TypeError(f"{name} is {value!r}, which is no number")
+        return lines
 
 
 def settle(folder: Path) -> int:

@@ -32,8 +32,8 @@ def check_trackers(config: TrainConfig) -> None:
 class Monitor:
     """Writes for the leading process."""
 
-    def __init__(self, config: TrainConfig, folder: Path, resumed_at: int | None = None) -> None:
-        self._config, self._folder, self._resumed_at = config, folder, resumed_at
+    def __init__(self, config: TrainConfig, folder: Path, start: int) -> None:
+        self._config, self._folder, self._start_at = config, folder, start
         self._trackers = [self._start(name) for name in dict.fromkeys(config.trackers)]
 
     def record(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
@@ -52,7 +52,8 @@ class Monitor:
 
     def _start(self, name: str) -> GeneralTracker:
         if name == "tensorboard":
-            tracker = TensorBoardTracker(run_folder.TENSORBOARD, self._folder, purge_step=self._resumed_at)
+            # It hides what a resumed run had logged after its checkpoint.
+            tracker = TensorBoardTracker(run_folder.TENSORBOARD, self._folder, purge_step=self._start_at)
             tracker.start()
             return tracker
         from wandb.errors import Error

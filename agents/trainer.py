@@ -42,7 +42,7 @@ def run(
     with memory_advice("loading the model"):
         policy, to_imitate = starting_policy(config, environments, team.device, saved)
     if claim:
-        claim.begin(config, afresh=saved is None)
+        claim.begin(config)
         size, device = policy.model.num_parameters(), team.device if team.size == 1 else f"{team.size} processes"
         setting = f"{config.env}, descriptor {config.descriptor}, {size:,} parameters on {device}"
         tqdm.write(f"{claim.origin['method']}: {setting}, " + (f"from {saved}" if saved else f"run folder {folder}"))
@@ -50,7 +50,9 @@ def run(
     last = None
     with (
         Checkpoints(folder, policy, config, signals, saved, team.leads) as checkpoints,
-        closing(monitor.Monitor(config, folder, checkpoints.progress.iterations)) if claim else nullcontext() as log,
+        closing(monitor.Monitor(config, folder, checkpoints.progress.iterations or 0))
+        if claim
+        else nullcontext() as log,
     ):
         earlier = checkpoints.progress.evaluations
         if to_imitate:

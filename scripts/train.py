@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from tjpo_gym import agents
-from tjpo_gym.agents import run_folder
+from tjpo_gym.agents import TrainConfig, run_folder
 from tjpo_gym.agents.launch import is_leader
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, refuse_repeats
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
         PartialState().destroy_process_group()
 
 
-def parse(arguments: Sequence[str]) -> agents.TrainConfig:
+def parse(arguments: Sequence[str]) -> TrainConfig:
     name = arguments[0] if arguments and not arguments[0].startswith("-") else None
     if name:
         require_choice("the preset", name, PRESETS)
@@ -44,17 +45,13 @@ def parse(arguments: Sequence[str]) -> agents.TrainConfig:
     config = tyro.extras.overridable_config_cli(
         PRESETS, prog="tjpo train", description=__doc__, args=arguments, registry=REGISTRY
     )
-    config, preset = replace(config, preset=name), PRESETS[arguments[0]][1]
-    if config.env != preset.env:  # What the preset says of its own game does not hold for another.
-        untold = {"descriptor", "eval_split"} - set(flags_in(arguments))
-        config = replace(config, **dict.fromkeys(untold))  # type: ignore[arg-type]
-    return _keep_preset_arguments(config, preset)
+    return _fitted_to_the_environment(replace(config, preset=name), PRESETS[arguments[0]][1], flags_in(arguments))
 
 
-def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> agents.TrainConfig:
+def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainConfig:
     """The run's own settings, with the flags on top. `train` refuses those that conflict."""
     stored = run_folder.as_train_config(run_folder.read_config(folder))
-    config = tyro.cli(agents.TrainConfig, default=stored, prog="tjpo train", args=flags, registry=REGISTRY)
+    config = tyro.cli(TrainConfig, default=stored, prog="tjpo train", args=flags, registry=REGISTRY)
     return replace(
         config,
         preset=preset or stored.preset,
@@ -63,12 +60,13 @@ def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> agents.T
     )
 
 
-def _keep_preset_arguments(config: agents.TrainConfig, preset: agents.TrainConfig) -> agents.TrainConfig:
+def _fitted_to_the_environment(config: TrainConfig, preset: TrainConfig, typed: Sequence[str]) -> TrainConfig:
     """A flag would replace a whole dict of the preset's. Keep those entries about which the user said nothing."""
     given, given_for_eval = (
         dict(values) if isinstance(values, Typed) else {} for values in (config.env_kwargs, config.eval_env_kwargs)
     )
-    if config.env != preset.env:
-        return replace(config, env_kwargs=given, eval_env_kwargs=given_for_eval)
+    if config.env != preset.env:  # What the preset says of its own game does not hold for another.
+        untold: dict[str, Any] = {name: None for name in ("descriptor", "eval_split") if name not in typed}
+        return replace(config, env_kwargs=given, eval_env_kwargs=given_for_eval, **untold)
     kept_for_eval = {name: value for name, value in preset.eval_env_kwargs.items() if name not in given}
     return replace(config, env_kwargs=preset.env_kwargs | given, eval_env_kwargs=kept_for_eval | given_for_eval)

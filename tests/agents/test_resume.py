@@ -191,6 +191,14 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, unbroken, ca
     assert "iteration-000003.damaged" in saved_in(stopped)
 
 
+def test_with_every_checkpoint_damaged_the_run_starts_afresh_and_keeps_them(stopped, unbroken, caplog):
+    for path in stopped.glob("checkpoints/*/training.json"):
+        path.unlink()
+    assert outcome(resume(stopped)) == unbroken
+    assert "goes on from the start" in caplog.text
+    assert saved_in(stopped)[:2] == ["iteration-000002.damaged", "iteration-000003.damaged"]
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(stopped, unbroken):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # The model fits, and the optimiser does not.

@@ -56,6 +56,8 @@ def test_a_run_is_reported_without_the_line_that_it_was_killed_in(unfinished):
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"iteration": 2, "lo')
     assert tjpo("report run") == 0
+    Path("run/metrics.jsonl").write_text('{"iteration": 0, "success": "high"}')
+    assert tjpo("report run") == 2
 
 
 def test_sigterm_leaves_with_its_status_and_says_how_to_go_on():

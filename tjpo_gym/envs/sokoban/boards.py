@@ -44,7 +44,8 @@ def read_board(lines: Sequence[Line]) -> Level:
         )
     inside = _reachable(min(players), floor)
     if gaps := [(r, c) for r, c in inside if r in (0, len(rows) - 1) or c in (0, width - 1)]:
-        raise BoardError(rows[min(gaps)[0]], "is not closed, so the player could walk out; mend the wall of #.")
+        cure = "mend the wall of #, and leave no blank line or text inside the board"
+        raise BoardError(rows[min(gaps)[0]], f"is not closed, so the player could walk out; {cure}.")
     if len(boxes) != len(targets) or not boxes:
         counts = f"{len(boxes)} box{'es' * (len(boxes) != 1)} and {len(targets)} target{'s' * (len(targets) != 1)}"
         raise BoardError(rows[0], f"has {counts}; it needs as many of each, and at least one.")

@@ -89,7 +89,13 @@ class Checkpoints:
         if progress.iterations is None:
             every = config.checkpoint_every * _WARM_START_STEPS_AN_ITERATION
             return progress.warm_start_steps % every == 0 or progress.warm_start_steps == config.warm_start_steps
-        return progress.iterations % config.checkpoint_every == 0 or progress.iterations == config.iterations
+        # An error in a periodic evaluation leaves its iteration half logged, so that nothing can be saved then.
+        evaluates_next = config.eval_every > 0 and (progress.iterations + 1) % config.eval_every == 0
+        return (
+            progress.iterations % config.checkpoint_every == 0
+            or progress.iterations == config.iterations
+            or evaluates_next
+        )
 
     def _save(self) -> None:
         self._unsaved = False  # If it fails, it is not tried again on the way out.

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM stop a run at once, except in the middle of an update."""
+"""Ctrl-C, SIGTERM and a closed terminal stop a run at once, except in the middle of an update."""
 
 import signal
 import threading
@@ -14,13 +14,17 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signals:
-    """As a context, it turns both signals into `Interrupted`."""
+    """As a context, it turns those signals into `Interrupted`."""
 
     def __init__(self) -> None:
         self._deferring, self._pending = False, 0
 
     def __enter__(self) -> "Signals":
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         self._earlier = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 

@@ -7,10 +7,8 @@ from typing import Any
 
 from tjpo_gym.agents.files import as_json, atomically, read_json, reading, write_json
 from tjpo_gym.agents.run_folder import EPISODES, EVALUATION
-from tjpo_gym.conventions import raw_observation
+from tjpo_gym.conventions import WRAPPERS_KEYS, raw_observation, sketch_of
 from tjpo_gym.records import Episode, Group, Info, Step
-
-_RECOMPUTABLE_INFO = ("features", "descriptors", "anchor", "raw_observation")
 
 
 def write_evaluation(
@@ -20,7 +18,7 @@ def write_evaluation(
     with atomically(folder / EPISODES) as partial, partial.open("w", encoding="utf-8") as file:
         for group in groups:
             for rollout, episode in enumerate(group.episodes):
-                record = _episode_record(episode, rollout) | ({"sketch": sketch(episode)} if sketch else {})
+                record = _episode_record(episode, rollout) | ({"sketch": sketch_of(sketch, episode)} if sketch else {})
                 print(as_json(record), file=file)
     write_json(folder / EVALUATION, summary)
 
@@ -50,7 +48,7 @@ def _episode_record(episode: Episode, rollout: int) -> dict[str, Any]:
     """The episode with the environment's own observations, of which the prompts can be made again."""
 
     def kept(info: Info) -> Info:
-        return {key: value for key, value in info.items() if key not in _RECOMPUTABLE_INFO}
+        return {key: value for key, value in info.items() if key not in WRAPPERS_KEYS}
 
     return {
         "task_id": episode.task_id,

@@ -39,7 +39,9 @@ def main(arguments: Sequence[str]) -> int:
         raise
     except Exception as error:
         traceback.print_exception(error)
-        print(f"FAIL  {error!r} was raised\n      Fix: mend the line at which the traceback above ends.")
+        print(
+            f"FAIL  {error!r} was raised\n      Fix: mend your last line in the traceback, or what that step returns."
+        )
         failures += 1
     print(f"\n{options.env} " + (f"failed {failures} of the checks." if failures else "passed."))
     return int(failures > 0)

@@ -88,6 +88,8 @@ def main(arguments: Sequence[str]) -> None:
     run, name = Path(options.player), options.player
     if run.absolute().parent.name == run_folder.CHECKPOINTS:
         run = run.absolute().parent.parent
+    elif run.name == run_folder.MODEL and not options.preset and run_folder.holds_run(run.parent):
+        run = run.parent  # The model has learned its run's prompt.
     elif run_folder.holds_run(run) and not Path(name := str(run / run_folder.MODEL)).is_dir():
         raise InputError(f"{run} has no model, because its training has not finished; resume it, or name a checkpoint.")
     training = run_folder.read_config(run) if run_folder.holds_run(run) else None
@@ -140,6 +142,7 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
     changes |= {f"eval_{name}": getattr(options, name) for name in _PREFIXED}
     changes = {name: value for name, value in changes.items() if value is not None}
     given = options.env_kwargs | ({"split": options.split} if options.split else {})
-    # Without a run, the arguments may be ones that the environment cannot be made without.
-    shared = base.env_kwargs | {name: value for name, value in given.items() if name != "split" and not training}
+    # Unless the run was trained on it, the arguments may be ones that the environment cannot be made without.
+    is_known = training and training["env"] == base.env
+    shared = base.env_kwargs | {name: value for name, value in given.items() if name != "split" and not is_known}
     return replace(base, env_kwargs=shared, eval_env_kwargs=base.eval_env_kwargs | given, diversity_weight=0, **changes)

@@ -11,6 +11,7 @@ from tjpo_gym.conventions import is_success, optional_attribute
 from tjpo_gym.descriptor_names import find_descriptors
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
+from tjpo_gym.probe import limited
 from tjpo_gym.records import Info
 from tjpo_gym.registry import make_by_id
 from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     make_env = partial(make_by_id, options.env, options.env_kwargs)
     with make_env() as bare:
         _, descriptors = find_descriptors(bare, make_env, options.descriptor)
-        env = DescriptorFeatures(bare, descriptors)
+        env = DescriptorFeatures(limited(bare), descriptors)
         observation, info = env.reset(
             seed=options.seed, options={"task_id": options.task_id} if options.task_id else None
         )

@@ -113,12 +113,14 @@ def test_info_keeps_its_types_and_is_not_overwritten():
 
         def info(self):
             self.reused.update(progress=self.place / 4 if self.place else 0, ragged=np.zeros(abs(self.place)))
+            self.reused["received"] = self.received
             return self.reused
 
     for episode in collect(lambda: TimeLimit(Refills(), 6), wander, [0])[0].episodes:
         assert [step.info["progress"] for step in episode.steps] == [
             int(step.observation.split()[1]) / 4 for step in episode.steps
         ]
+        assert [len(step.info["received"]) for step in episode.steps] == list(range(1, len(episode.steps) + 1))
 
 
 def test_tasks_are_played_by_id():

@@ -15,11 +15,12 @@ import numpy as np
 
 from tjpo_gym import probe
 from tjpo_gym.advantages import grpo
-from tjpo_gym.conventions import max_steps_of, optional_attribute, require_sayable, state_of, task_of
+from tjpo_gym.conventions import max_steps_of, optional_attribute, require_sayable, sketch_of, state_of, task_of
 from tjpo_gym.descriptor_names import find_descriptors
+from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import InputError
 from tjpo_gym.hosts import EnvFactory, LocalHost
-from tjpo_gym.metrics import describe_all, total_reward
+from tjpo_gym.metrics import describe_all, summarize, total_reward
 from tjpo_gym.place import Place
 from tjpo_gym.players import ExpertAdvice
 from tjpo_gym.records import Episode, Group, Info, Reply, decision_points
@@ -66,7 +67,18 @@ def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Findi
         yield _batching(episodes)
         yield _anchors(groups)
         yield _signal(groups, max_steps_of(env))
-        yield _descriptor(env, make_env, groups, descriptor)
+        chosen, descriptors = find_descriptors(env, make_env, descriptor)
+        yield _descriptor(chosen, descriptors[chosen], groups)
+        _evaluate(env, groups, descriptors)
+
+
+def _evaluate(env: gymnasium.Env, groups: Sequence[Group], descriptors: Mapping[str, Descriptor]) -> None:
+    """Raises what would otherwise show only at the end of a run."""
+    for name, descriptor in descriptors.items():
+        describe_all(name, descriptor, groups[0].episodes)
+    summarize(groups, {}, categories=optional_attribute(env, "categories", ()))
+    if sketch := optional_attribute(env, "sketch"):
+        sketch_of(sketch, groups[0].episodes[0])
 
 
 def _interface(make_env: EnvFactory) -> Finding:
@@ -130,7 +142,7 @@ def _optional_items(env: gymnasium.Env, episodes: Sequence[Episode]) -> Iterator
 def _commands(episodes: Sequence[Episode]) -> Iterator[Finding]:
     offers = [info.get("admissible_actions") for episode in episodes for _, info in decision_points(episode)]
     for commands in (commands for commands in offers if commands is not None):
-        if not isinstance(commands, tuple | list) or not commands:
+        if not isinstance(commands, tuple | list | np.ndarray) or not len(commands):
             fix = "give a tuple of at least one command, until the episode has ended"
             yield Finding("FAIL", f'info["admissible_actions"] is {reprlib.repr(commands)}', fix)
             return
@@ -162,17 +174,18 @@ def _expert(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
 
 def _replay(make_env: EnvFactory, groups: Sequence[Group]) -> Finding:
     """The episodes were played side by side. Played again alone on one copy, they show shared and stale state."""
-    with closing(LocalHost(make_env)) as host:
-        for seed, group in zip(probe.SEEDS, groups, strict=True):
-            for episode in group.episodes:
-                seen = [(host.reset(0, {"seed": seed})[0], 0.0)]
-                expected = [(episode.initial_observation, 0.0), *((s.observation, s.reward) for s in episode.steps)]
-                for step in episode.steps:
-                    if seen[-1] == expected[len(seen) - 1]:
-                        seen.append(host.step(0, step.action)[:2])
-                if seen[-1] != (before := expected[len(seen) - 1]):
-                    text = f"equal seeds and commands give {before} and then {seen[-1]}, at step {len(seen) - 1}"
-                    return Finding("FAIL", f"{text} of seed {seed}", f"{_SEED_FIX}; share nothing between copies")
+    with closing(LocalHost(lambda: probe.limited(make_env()))) as host:
+        for seed, episode in (
+            (seed, e) for seed, group in zip(probe.SEEDS, groups, strict=True) for e in group.episodes
+        ):
+            host.reset(0, {"seed": seed})
+            for number, step in enumerate(episode.steps, start=1):
+                observation, reward, terminated, truncated, _ = host.step(0, step.action)
+                first = step.observation, step.reward, number == len(episode.steps)
+                if first != (again := (observation, reward, bool(terminated or truncated))):
+                    text = f"equal seeds and commands give {first} and then {again} as observation, reward and end"
+                    fix = f"{_SEED_FIX}; share nothing between copies"
+                    return Finding("FAIL", f"{text}, at step {number} of seed {seed}", fix)
     return Finding("ok", "equal seeds and commands give equal steps")
 
 
@@ -229,12 +242,11 @@ def _signal(groups: Sequence[Group], max_steps: int) -> Finding:
     return Finding("WARN", f"{text}, and its returns are all tied", fix)
 
 
-def _descriptor(env: gymnasium.Env, make_env: EnvFactory, groups: Sequence[Group], name: str | None) -> Finding:
-    name, descriptors = find_descriptors(env, make_env, name)
+def _descriptor(name: str, descriptor: Descriptor, groups: Sequence[Group]) -> Finding:
     for episode in (episode for group in groups for episode in group.episodes):
         for length in range(len(episode.steps))[:_UNFINISHED_TRIED]:  # Training describes unfinished episodes too.
-            describe_all(name, descriptors[name], [replace(episode, steps=episode.steps[:length], success=False)])
-    varied = sum(len(np.unique(describe_all(name, descriptors[name], g.episodes), axis=0)) > 1 for g in groups)
+            describe_all(name, descriptor, [replace(episode, steps=episode.steps[:length], success=False)])
+    varied = sum(len(np.unique(describe_all(name, descriptor, g.episodes), axis=0)) > 1 for g in groups)
     text = f"descriptor {name!r} varies within {varied} of {len(groups)} tasks"
     if varied:
         return Finding("ok", text)

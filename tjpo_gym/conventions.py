@@ -1,17 +1,21 @@
 """The optional items that an environment may offer, and what stands in for each one that it lacks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from tjpo_gym.errors import InputError
+from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Episode, Info, Step
 
 ACTION_START, ACTION_END = "<action>", "</action>"
 DEFAULT_MAX_STEPS = 50
+WRAPPERS_KEYS = ("features", "descriptors", "anchor", "raw_observation")  # Of `info`. They can be made again.
+
+_CHANGEABLE = (list, dict, set, np.ndarray)
 
 
 def format_reply(command: str) -> str:
@@ -45,7 +49,25 @@ def optional_attribute(env: gymnasium.Env, name: str, default: Any = None) -> An
 
 def max_steps_of(env: gymnasium.Env) -> int:
     # An inner TimeLimit keeps its limit under this name, whether it came from the registry or from a factory.
-    return optional_attribute(env, "max_steps") or optional_attribute(env, "_max_episode_steps", DEFAULT_MAX_STEPS)
+    steps = optional_attribute(env, "max_steps") or optional_attribute(env, "_max_episode_steps", DEFAULT_MAX_STEPS)
+    require_integer("the environment's max_steps", steps, 1)
+    return int(steps)
+
+
+def snapshot(info: Info) -> Info:
+    """A copy that stays as it is when the environment refills its dict, or a list or an array in it."""
+    return {
+        key: deepcopy(value) if isinstance(value, _CHANGEABLE) and key not in WRAPPERS_KEYS else value
+        for key, value in info.items()
+    }
+
+
+def sketch_of(sketch: Callable[[Episode], Any], episode: Episode) -> dict[str, Any]:
+    if not isinstance(drawing := sketch(episode), dict):
+        raise InputError(
+            f'sketch() must give a dict, such as {{"chain": [...]}}; for task {episode.task_id!r} it gave {drawing!r}.'
+        )
+    return drawing
 
 
 def raw_observation(observation: Any, info: Info) -> Any:
@@ -54,7 +76,7 @@ def raw_observation(observation: Any, info: Info) -> Any:
 
 
 def state_of(observation: Any, info: Info) -> str:
-    return info["state_key"] if "state_key" in info else as_text(raw_observation(observation, info))
+    return as_text(info["state_key"] if "state_key" in info else raw_observation(observation, info))
 
 
 def task_of(first_observation: Any, info: Info) -> str:
@@ -77,6 +99,8 @@ def admissible_actions(info: Info) -> tuple[str, ...]:
 
 def as_text(value: Any) -> str:
     """Text that tells values apart, and can be read where the value is text or a whole number."""
+    if type(value) is str:
+        return value
     value = value.item() if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 else value
     return str(value) if isinstance(value, str | int) else fingerprint(value)
 

@@ -37,6 +37,11 @@ class Counts(ABC):
         counts = np.zeros(len(self.labels))
         if time == 0 or episode.steps[time - 1].valid:
             for axis in self.events(episode, time):
+                if not isinstance(axis, int | np.integer) or not 0 <= axis < len(counts):
+                    raise InputError(
+                        f"{type(self).__name__}.events must yield positions in `labels`, from 0 to {len(counts) - 1}; "
+                        f"{_place(episode)} it gave {axis!r}."
+                    )
                 counts[axis] += 1
         return counts
 
@@ -76,6 +81,8 @@ def describe(name: str, descriptor: Descriptor, episode: Episode) -> np.ndarray:
 
 
 def as_vector(given: Any) -> np.ndarray | None:
+    if given is None:  # NumPy would make NaN of it.
+        return None
     try:
         value = np.array(given, dtype=np.float64, ndmin=1)
     except (TypeError, ValueError):

@@ -11,6 +11,7 @@ import numpy as np
 from tjpo_gym.conventions import as_the_environment_saw
 from tjpo_gym.descriptors import Descriptor, describe
 from tjpo_gym.diversity import Determinantal, Pairwise
+from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops
 
@@ -30,7 +31,11 @@ def summarize(
     for category in categories:
         parts = defaultdict(list)
         for task in tasks:
-            parts[task.group.episodes[0].initial_info[category]].append(task)
+            if category not in (info := task.group.episodes[0].initial_info):
+                raise InputError(
+                    f"categories must be a list of keys of the first info, {list(info)}; got {categories!r}."
+                )
+            parts[info[category]].append(task)
         by_value = {str(value): _figures(parts[value], descriptors) for value in sorted(parts)}
         figures.setdefault("by_category", {})[category] = by_value
     figures["descriptors"] = {}

@@ -20,7 +20,9 @@ def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         missing = getattr(error.__cause__ or error, "name", None)
         if not f"{env_id.rpartition(':')[0]}.".startswith(f"{missing}."):
             raise  # The environment's own code lacks something, and its traceback says where.
-        raise InputError(f"environment {env_id!r} cannot be made: there is no module {missing!r} here.") from error
+        raise InputError(
+            f"environment {env_id!r} cannot be made: there is no module {missing!r} here; leave out any .py."
+        ) from error
     except gymnasium.error.Error as error:
         hint = "An id of your own is module:Name-v0, where the module calls gymnasium.register."
         raise InputError(f"environment {env_id!r} cannot be made: {error} {hint}") from error

@@ -85,7 +85,10 @@ class Visits(Named):
         elif self._key in info:
             yield as_text(info[self._key])
         elif step:  # Many environments give no info at the reset.
-            raise InputError(f"visits are counted by info[{self._key!r}], and the environment gives {list(info)}.")
+            raise InputError(
+                f"visits are counted by info[{self._key!r}], and the environment gives {list(info)} "
+                f"at step {time} of task {episode.task_id!r}."
+            )
 
 
 class Patterns(Counts):

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from tjpo_gym.conventions import snapshot
 from tjpo_gym.hosts import Calls, EnvFactory, LocalHost, Method
 from tjpo_gym.records import Info
 from tjpo_gym.workers import WorkerHost
@@ -70,6 +71,5 @@ class LockstepVectorEnv(VectorEnv):
     def _batch(self, infos: dict[int, Info]) -> Info:
         batched, mask = np.full(self.num_envs, None), np.zeros(self.num_envs, dtype=bool)
         for member, info in infos.items():
-            # A copy, for environments that refill one dict at every step.
-            batched[member], mask[member] = dict(info), True
+            batched[member], mask[member] = snapshot(info), True
         return {"member": batched, "_member": mask}

@@ -9,7 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 
 from tjpo_gym.conventions import as_the_environment_saw, optional_attribute
 from tjpo_gym.descriptors import Descriptor, describe, require_descriptor
-from tjpo_gym.errors import require_choice, require_integer, require_number
+from tjpo_gym.errors import InputError, require_integer, require_number
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.routes import erase_loops
 from tjpo_gym.wrappers.recording import Recording
@@ -92,5 +92,8 @@ class DiversityBonus(Recording, RecordConstructorArgs):
 
 def _named(env: gymnasium.Env, name: str) -> Descriptor:
     offered = {**optional_attribute(env, "descriptors", {}), **optional_attribute(env, "_featured", {})}
-    require_choice("descriptor, unless it is a descriptor itself,", name, offered)
+    if name not in offered:
+        raise InputError(
+            f"descriptor must be a descriptor, as from tjpo_gym.templates, or one of {list(offered)}; got {name!r}."
+        )
     return offered[name]

@@ -67,7 +67,9 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         self.observation_space = String()
         self._template, self._fits = template, fits
         self._request = _REQUEST_TO_THINK if think else _REQUEST
-        self._rules = str(optional_attribute(env, "rules", ""))
+        self._rules = optional_attribute(env, "rules") or ""
+        if callable(self._rules):
+            raise InputError("the environment's `rules` must be a string, not a method.")
         self._recent: deque[str] = deque(maxlen=history)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
@@ -94,7 +96,7 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
 
     def _fill(self, info: Info, recent: Sequence[str]) -> str:
         fields = {
-            "rules": self._rules,
+            "rules": str(self._rules),
             "task": self._task,
             "history": "\n".join(recent),
             "observation": str(self._observation),

@@ -26,6 +26,8 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
     ['up', '']
     """
 
+    _parses_replies = True
+
     def __init__(self, env: gymnasium.Env, *, penalty: float = 0.1) -> None:
         RecordConstructorArgs.__init__(self, penalty=penalty)
         gymnasium.Wrapper.__init__(self, env)

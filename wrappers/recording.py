@@ -4,23 +4,33 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.conventions import is_success, task_of
+from tjpo_gym.conventions import is_success, snapshot, task_of
 from tjpo_gym.records import Episode, Info, Step
 
 
 class Recording(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._takes_replies = env.has_wrapper_attr("_parses_replies")
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._start = (task_of(observation, info), _kept(observation), dict(info))
+        self._start = (task_of(observation, info), _kept(observation), self._kept_info(info))
         self._steps: list[Step] = []
         self._success = False
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps.append(Step(_kept(observation), _kept(action), float(reward), dict(info)))
+        self._steps.append(Step(_kept(observation), _kept(action), float(reward), self._kept_info(info)))
         self._success = is_success(float(reward), terminated, truncated, info)
         return observation, reward, terminated, truncated, info
+
+    def _kept_info(self, info: Info) -> Info:
+        kept = snapshot(info)
+        if not self._takes_replies:  # An environment's own info["action"] is not the command.
+            kept.pop("action", None)
+        return kept
 
     def _episode_so_far(self) -> Episode:
         return Episode(*self._start, self._steps, self._success)

@@ -30,7 +30,7 @@ SMALL = TrainConfig(
     kl_weight=0.5,
     learning_rate=1e-2,
     eval_tasks=2,
-    eval_every=2,
+    eval_every=5,
     transcript_every=1,
     checkpoint_every=2,
 )
@@ -89,12 +89,14 @@ def send(number):
         (Team, "collect", 3, signal.SIGTERM, "iteration-000001"),
         (Learner, "learn", 3, signal.SIGINT, "iteration-000003"),
         (checkpoint, "_sum", 8, signal.SIGTERM, "iteration-000000"),
-        (Team, "collect", 9, signal.SIGTERM, "iteration-000005"),
+        (Team, "collect", 7, signal.SIGHUP, "iteration-000005"),
     ],
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(
     tmp_path, unbroken, before_call, owner, method, call, number, newest
 ):
+    if signal.getsignal(number) == signal.SIG_IGN and number == signal.SIGHUP:
+        pytest.skip("the tests run under nohup")
     before_call(owner, method, call, send(number))
     with pytest.raises(KeyboardInterrupt) as stop:
         train(replace(SMALL, out=tmp_path))
@@ -220,6 +222,13 @@ def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unb
         assert saved_in(tmp_path)[-1] == newest
     assert len(logs.read_metrics(tmp_path)) == 3
     assert outcome(resume(tmp_path)) == unbroken
+
+
+def test_an_error_in_a_periodic_evaluation_loses_one_iteration(tmp_path, before_call):
+    before_call(Team, "collect", 7, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        resume(tmp_path, replace(SMALL, checkpoint_every=100))
+    assert saved_in(tmp_path)[-1] == "iteration-000004"
 
 
 def test_a_second_run_cannot_enter_the_folder(tmp_path, unbroken, before_call):

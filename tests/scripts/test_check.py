@@ -64,3 +64,18 @@ def test_anchors_that_never_repeat_are_a_warning(checked):
 def test_the_descriptor_is_tried_on_unfinished_episodes_too(checked):
     status, printed = checked(None, "--descriptor", "mine:not_a_number")
     assert (status, "at step 2 of task 'house" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("categories", "floor", "categories must be a list of keys"),
+        ("sketch", staticmethod(lambda episode: []), "sketch() must give a dict"),
+        ("descriptors", {"length": lambda episode: len(episode.steps), "other": lambda episode: None}, "it gave None"),
+        ("max_steps", 5.0, "max_steps must be a whole number"),
+    ],
+)
+def test_what_would_fail_only_at_the_end_of_a_run_fails_here(checked, monkeypatch, name, value, message):
+    monkeypatch.setattr(f"mine.Doors.{name}", value, raising=False)
+    status, printed = checked()
+    assert (status, message in printed) == (2, True)

@@ -47,8 +47,9 @@ def test_conflicts_are_refused_and_change_nothing(unfinished, capsys):
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
 
 
-def test_a_checkpoint_is_evaluated_with_its_runs_settings(unfinished):
-    assert tjpo("eval run/checkpoints/iteration-000001 --out early") == 0
+@pytest.mark.parametrize("player", ["checkpoints/iteration-000001", "model"])
+def test_a_checkpoint_or_a_model_is_evaluated_with_its_runs_settings(unfinished, player):
+    assert tjpo(f"eval run/{player} --out early") == 0
     assert json.loads(Path("early/eval.json").read_bytes())["mean_length"] == 2
 
 

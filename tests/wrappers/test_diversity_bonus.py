@@ -1,9 +1,10 @@
 import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
+from gymnasium.wrappers import TimeLimit
 
 from support import SOKOBAN, Walk
-from tjpo_gym.templates import EpisodeFunction
+from tjpo_gym.templates import Commands, EpisodeFunction
 from tjpo_gym.wrappers import DescriptorFeatures, DiversityBonus
 
 LENGTH = EpisodeFunction(lambda episode: len(episode.steps))
@@ -54,5 +55,14 @@ def test_a_descriptor_is_found_by_name_and_the_stack_passes_gymnasiums_checks():
     assert bonuses(DiversityBonus(inner, "length", 1), WIN, DROWN) == [0, 4]
     with pytest.warns(UserWarning, match="different from the unwrapped"):
         check_env(DiversityBonus(gymnasium.make(SOKOBAN), "direction", 1), skip_render_check=True)
-    with pytest.raises(ValueError, match="must be one of 'length'"):
+    with pytest.raises(ValueError, match=r"one of \['length'\]"):
         DiversityBonus(inner, "width", 1)
+
+
+def test_an_environments_own_action_key_is_not_taken_for_the_command():
+    class Counting(Walk):
+        def info(self):
+            return {"action": len(self.received)}
+
+    env = DiversityBonus(TimeLimit(Counting(), 1), Commands(["back", "wait"]), 1.0)
+    assert [(env.reset(seed=0), env.step(move)[1])[1] for move in ("back", "wait")] == [0, pytest.approx(2**0.5)]

@@ -61,6 +61,23 @@ def test_a_file_gives_the_same_levels_however_it_was_saved(tmp_path_factory, loo
     assert boards_in(path) == BOARDS
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        *("2", "#2", "-----", "*****", "\f", "#\n# Mine\n#", "Two\n### 2 ###", "Two\n#====#", "\n#****#\n"),
+        *("\n#######\n# A1 #\n#######\n", "\n#####\n# 1 #\n#####\n", "# me@example.org #", "Comment:"),
+        "Comment: like this\n#####\n#.$@#\n#####\nComment-End:",
+    ],
+)
+def test_what_stands_between_two_boards_changes_neither(between):
+    text = "\n".join([*CORRIDOR, between, *CORRIDOR, "Comment: nice", "Comment-End:", "\x1a"])
+    assert list(parse_levels(text, "a")) == ["#####|#@$.#|#####", "#####|#@$.#|##### (2)"]
+
+
+def test_run_length_levels_may_stand_one_on_each_line():
+    assert list(parse_levels("5#|#@$.#|5#\n5#|#.$@#|5#", "a")) == ["#####|#@$.#|#####", "#####|#.$@#|#####"]
+
+
 def test_brackets_repeat_and_a_title_may_be_in_another_encoding(tmp_path):
     (tmp_path / "a").write_bytes("Café\n7#|#@2(-$)#|2(#2-.2-#|)7#".encode("latin-1"))
     assert boards_in(tmp_path / "a") == [["#######", "#@ $ $#", "#  .  #", "#  .  #", "#######"]]
@@ -80,6 +97,12 @@ def test_brackets_repeat_and_a_title_may_be_in_another_encoding(tmp_path):
         ("#######\n#P X O#\n#######", "line 7: level 2 has the character 'X'"),
         ("#####\n#PXO#\n#####", "line 7: level 2 has the character 'X'"),
         ("#####\n#@$.#\n#\t#\n#####", "line 8: level 2 has the character '\\t'; use spaces"),
+        ("######\n#@ $.#  <- start\n######", "line 7: level 2 has the character '<'"),
+        ("######\n#@oo.#\n######", "line 7: level 2 has the character 'o'"),
+        ("#####\n#@$.#\n# x #\n#####", "line 8: level 2 has the character 'x'"),
+        ("> #####\n> #@$.#\n> #####", "line 7: level 2 has the character '>'"),
+        ("Level 2: 6#|#@-$.#|6#", "line 6: level 2 has the character 'L'"),
+        ("6#|#@-$,#|6#", "line 6: level 2 has the character ','"),
         ("####\n#@*#\n####", "line 6: level 2 is already solved"),
         ("######\n#@$#.#\n######", "line 7: level 2 has a box or a target that walls cut off"),
         ("5#|#@$.#|5", "line 6: level 2 has the count 5"),

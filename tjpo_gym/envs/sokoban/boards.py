@@ -85,7 +85,11 @@ def _expanded(line: Line, text: str) -> str:
         elif symbol == ")" and len(groups) > 1:
             count, symbol = groups.pop()
         elif symbol not in "#@+$*. |":
-            cure = "use spaces, since a tab has no fixed width" if symbol == "\t" else "a board has only #@+$*.-_"
+            cure = (
+                "use spaces, since a tab has no fixed width"
+                if symbol == "\t"
+                else "a board has only #@+$*.-_, and a note beside it goes after a ;"
+            )
             raise BoardError(line, f"has the character {symbol!r}; {cure}.")
         if symbol != "(":
             groups[-1] = (groups[-1][0], groups[-1][1] + symbol * count)

@@ -100,6 +100,8 @@ def test_brackets_repeat_and_a_title_may_be_in_another_encoding(tmp_path):
         ("######\n#@ $.#  <- start\n######", "line 7: level 2 has the character '<'"),
         ("######\n#@oo.#\n######", "line 7: level 2 has the character 'o'"),
         ("#####\n#@$.#\n# x #\n#####", "line 8: level 2 has the character 'x'"),
+        ("#####\nx@$.#\n#####", "line 7: level 2 has the character 'x'"),
+        ("#####\n#@$.x\n#####", "line 7: level 2 has the character 'x'"),
         ("> #####\n> #@$.#\n> #####", "line 7: level 2 has the character '>'"),
         ("Level 2: 6#|#@-$.#|6#", "line 6: level 2 has the character 'L'"),
         ("6#|#@-$,#|6#", "line 6: level 2 has the character ','"),

@@ -21,8 +21,8 @@ _TRAILING_FLOOR = re.compile(r"(?:[-_ ][0-9]*|[)|])*")  # Backwards, which keeps
 _NUMBER_IN_A_TITLE = re.compile(r"\d \D|\d $")
 _WORD = re.compile(r"[^\W\d_]{2}")
 _PIECE = re.compile(r"\$|(?<![a-zA-Z])@")  # Not the @ of an address.
-# A player or a box between two walls, or the end of a run-length row.
-_PART_OF_A_BOARD = re.compile(r"#[-_ +*.0-9]*[@$][-_ @$+*.0-9]*#|#\|[-_0-9(]*#")
+# A player or a box between two walls, both beside one wall, or the end of a run-length row.
+_PART_OF_A_BOARD = re.compile(r"#~[@$]~#|#~[@$]~[@$]|[@$]~[@$]~#|#\|[-_0-9(]{0,9}#".replace("~", r"[-_ +*.0-9]{0,100}"))
 _OBSERVED_PLAYER = re.compile(r"\s*#[-_ #*.XObB]*[PSp][-_ #*.XObB]*")  # People copy boards from our observations.
 
 

@@ -21,8 +21,8 @@ from tjpo_gym.wrappers import DiversityBonus
 
 @dataclass(frozen=True)
 class Options:
-    weight: float = 3.0
-    """Of the bonus. A win pays 1, and two routes are about 0.3 apart."""
+    weight: float = 5.0
+    """Of the bonus. A win pays 1, and two routes are 0.2 to 0.4 apart."""
     seeds: tuple[int, ...] = (0, 1, 2)
     steps: int = 40_000
     """Of training, for each run."""
@@ -38,9 +38,9 @@ def lake_with_bonus(weight: float) -> gymnasium.Env:
 
 def trained(weight: float, seed: int, steps: int) -> PPO:
     envs = make_vec_env(lambda: lake_with_bonus(weight), n_envs=16, seed=seed)
-    settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-3, "gamma": 0.9}
-    # The bonus can only pay for a route that is still tried. Both sides get the entropy term.
-    return PPO("MlpPolicy", envs, ent_coef=0.02, seed=seed, device="cpu", **settings).learn(steps)
+    settings = {"n_steps": 64, "batch_size": 512, "n_epochs": 4, "learning_rate": 0.03, "gamma": 0.9}
+    # With hidden layers, what is learned on the first route spreads to all cells, and the others are seldom found.
+    return PPO("MlpPolicy", envs, policy_kwargs={"net_arch": []}, seed=seed, device="cpu", **settings).learn(steps)
 
 
 def evaluate(model: PPO) -> dict[str, float]:

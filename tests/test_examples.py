@@ -53,7 +53,7 @@ def test_the_single_file_loop_learns_the_lake():
 
 def test_the_bonus_gives_stable_baselines_ppo_more_routes_at_like_success():
     sb3 = example("sb3_ppo", "stable_baselines3")
-    without, with_bonus = sb3.main(sb3.Options(seeds=(0,))).values()
+    without, with_bonus = sb3.main(sb3.Options()).values()
     assert with_bonus["distinct_routes"] > without["distinct_routes"] + 0.5
     assert with_bonus["success"] > without["success"] - 0.05 > 0.85
 

@@ -23,10 +23,10 @@ def gradients(monkeypatch):
     """The gradient of each update, before it is clipped."""
     seen, step = [], Optimizer.step
 
-    def note(self, share):
+    def note(self, share, **checked):
         if self._parameters[0].grad is not None:
             seen.append(torch.cat([parameter.grad.flatten() for parameter in self._parameters]))
-        return step(self, share)
+        return step(self, share, **checked)
 
     monkeypatch.setattr(Optimizer, "step", note)
     return seen

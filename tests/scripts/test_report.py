@@ -127,7 +127,8 @@ def test_a_run_that_is_still_training_has_its_curves(runs):
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "eval.json", "episodes.jsonl"])
 def test_a_file_that_was_cut_short_is_named(runs, name, capsys):
     path = Path(shutil.copytree(runs / "tjpo-0", "run"), name)
-    path.write_bytes(path.read_bytes()[:-9])
+    # With a line's end, since a last line of metrics that has none may still be being written.
+    path.write_bytes(path.read_bytes()[:-9] + b"\n")
     assert tjpo("report run") == 2
     assert f"run/{name} is damaged" in capsys.readouterr().err
 

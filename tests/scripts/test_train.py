@@ -116,7 +116,7 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --env-kwargs size=4", "one side must be at least 5"),
         ("train sokoban-tiny --env-kwargs size=six", "got 'six'"),
         ("train sokoban-tiny --env-kwargs size", "NAME=VALUE"),
-        ("train sokoban-tiny --env-kwargs side=7", "must be one of 'size', 'boxes'"),
+        ("train sokoban-tiny --env-kwargs side=7", "must be one of 'levels', 'size', 'boxes'"),
         ("train sokoban-tiny --eval-split dev", "eval_split and eval_env_kwargs): split must be one of"),
         ("train sokoban-tiny --env-kwargs size=7 --env-kwargs boxes=2", "--env-kwargs is given twice"),
         ("train sokoban-tiny --env-kwargs max_episode_steps=0", "max_episode_steps must be"),

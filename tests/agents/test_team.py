@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tjpo_gym.agents import TrainConfig, train
+from tjpo_gym.agents.learner import Learner
 from tjpo_gym.agents.optimizer import Optimizer
 from tjpo_gym.agents.team import Team
 
@@ -25,6 +27,8 @@ def no_gradient(group):
     return [[0.0] * len(episode.steps) for episode in group.episodes]
 
 
+SMALL = {"tiny_layers": 1, "tiny_width": 16, "warm_start_tasks": 12, "iterations": 2, "eval_tasks": 5}
+GAME = {"env": "tjpo_gym/Sokoban-v0", "env_kwargs": {"max_steps": 4}, "prompt": "{observation}", "groups": 3}
 RECIPE = {"kl_weight": 0.5, "entropy_weight": 0.1, "dual_clip": 3.0, "minibatch_size": 40, "warm_start_steps": 2}
 CASES = {
     "constrained": (RECIPE, None),
@@ -52,10 +56,25 @@ def play_all_cases(folder):
             add_up(self, model)
 
         Optimizer.step, Team.add_up_gradients = noting_step, noting_add_up
-        small = {"tiny_layers": 1, "tiny_width": 16, "warm_start_tasks": 12, "iterations": 2, "eval_tasks": 5}
-        game = {"env": "tjpo_gym/Sokoban-v0", "env_kwargs": {"max_steps": 4}, "prompt": "{observation}", "groups": 3}
-        train(TrainConfig(out=folder / name, device="cpu", **small | game | changes), advantage=advantage)
+        train(TrainConfig(out=folder / name, device="cpu", **SMALL | GAME | changes), advantage=advantage)
         torch.save(seen, folder / f"{name}-{rank}.pt")
+    Optimizer.step, Team.add_up_gradients = step, add_up
+    stop_and_resume(TrainConfig(out=folder / "resumed", device="cpu", resume=True, **SMALL | GAME | RECIPE))
+
+
+def stop_and_resume(config):
+    """Every process gets SIGTERM in its first iteration, as from torchrun."""
+    learn = Learner.learn
+
+    def signalled(self, steps):
+        Learner.learn = learn
+        signal.raise_signal(signal.SIGTERM)
+        return learn(self, steps)
+
+    Learner.learn = signalled
+    with pytest.raises(KeyboardInterrupt):
+        train(config)
+    train(config)
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +111,14 @@ def test_two_processes_make_the_updates_and_the_files_of_one(folders, case):
 def test_the_work_is_shared_as_each_case_intends(folders, case, busy):
     had_rows = [torch.load(folders[1] / f"{case}-{rank}.pt")["had_rows"] for rank in (0, 1)]
     assert {sum(update) for update in zip(*had_rows, strict=True)} == {busy}
+
+
+def test_two_processes_that_are_stopped_and_resumed_end_as_if_unbroken(folders):
+    resumed, unbroken = folders[1] / "resumed", folders[1] / "constrained"
+    assert (resumed / "checkpoints" / "iteration-000001").is_dir()
+    for name in ("model/model.safetensors", "episodes.jsonl"):
+        assert (resumed / name).read_bytes() == (unbroken / name).read_bytes()
+    assert len((resumed / "metrics.jsonl").read_bytes().splitlines()) == 2
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import tyro
 
-from tjpo_gym.conventions import is_success, optional_attribute
+from tjpo_gym.conventions import is_success, optional_attribute, require_task
 from tjpo_gym.descriptor_names import find_descriptors
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
@@ -47,6 +47,8 @@ def main(arguments: Sequence[str]) -> None:
         observation, info = env.reset(
             seed=options.seed, options={"task_id": options.task_id} if options.task_id else None
         )
+        if options.task_id:
+            require_task(options.task_id, observation, info)
         print(*filter(None, [optional_attribute(env, "rules"), info.get("task"), f"\n{observation}"]), sep="\n")
         steps, total, terminated, truncated = 0, 0.0, False, False
         while not (terminated or truncated):

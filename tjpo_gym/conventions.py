@@ -83,6 +83,14 @@ def task_of(first_observation: Any, info: Info) -> str:
     return str(info["task_id"]) if "task_id" in info else as_text(raw_observation(first_observation, info))
 
 
+def require_task(task_id: str, first_observation: Any, info: Info) -> None:
+    if (started := task_of(first_observation, info)) != task_id:
+        raise InputError(
+            f"task {task_id!r} was asked for and the environment started {started!r}; "
+            'make reset() follow options["task_id"] and report it in info["task_id"].'
+        )
+
+
 def is_success(reward: float, terminated: bool, truncated: bool, info: Info) -> bool:
     return bool(info.get("is_success", terminated and not truncated and reward > 0))
 

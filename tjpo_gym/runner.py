@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tjpo_gym.conventions import is_success, state_of, task_of
+from tjpo_gym.conventions import is_success, require_task, state_of, task_of
 from tjpo_gym.errors import InputError, require_integer, require_positive
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.hosts import EnvFactory
@@ -142,10 +142,6 @@ def _shared_task_id(task: Task, starts: Sequence[tuple[Any, Info]]) -> str:
             f"the copies of the environment started differently for task {task!r}; "
             "make reset() call super().reset(seed=seed) and draw only from self.np_random."
         )
-    task_id = task_of(*starts[0])
-    if isinstance(task, str) and task_id != task:
-        raise InputError(
-            f"task {task!r} was asked for and the environment started {task_id!r}; "
-            'make reset() follow options["task_id"] and report it in info["task_id"].'
-        )
-    return task_id
+    if isinstance(task, str):
+        require_task(task, *starts[0])
+    return task_of(*starts[0])

@@ -28,3 +28,8 @@ def test_commands_and_their_numbers_play_a_level_and_move_the_descriptors(played
 
 def test_the_end_of_the_input_leaves_quietly(played):
     assert "olved" not in played("left\n")
+
+
+def test_a_task_id_that_the_environment_ignores_is_refused(capsys):
+    assert tjpo("play mine:Doors-v0 --task-id attic") == 2
+    assert "task 'attic' was asked for and the environment started 'house" in capsys.readouterr().err

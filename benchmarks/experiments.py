@@ -58,7 +58,7 @@ SUITES = {
             command="sokoban-tiny --env-kwargs size=7 min_solutions=2 num_levels=4000 --eval-env-kwargs num_levels=256 "
             "--warm-start-steps 900 --warm-start-tasks 4000 --iterations 100 --groups 32",
             descriptors=("direction",),
-            weights=(0.5, 1, 2),
+            weights=(1, 2, 4, 8),
             functionals=("pairwise",),
             other_baselines=(),
             at_inference=(),
@@ -69,7 +69,7 @@ SUITES = {
             name="alfworld",
             command="alfworld-tiny",
             descriptors=("location", "action"),
-            weights=(1, 2, 4),
+            weights=(2, 4, 8),
             other_baselines=(),
             interventions=("constraint", "disruption"),
             paper={("location", "pairwise"): 1.6, ("location", "determinantal"): 3.2, ("action", "determinantal"): 2.2},

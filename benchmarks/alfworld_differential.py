@@ -1,4 +1,4 @@
-"""Plays the same commands on both ALFWorld engines, in both wordings, and reports every difference."""
+"""Plays the same commands on both ALFWorld engines, in each wording, and reports every difference."""
 
 import json
 import random
@@ -16,35 +16,43 @@ import gymnasium
 import tyro
 from tqdm import tqdm
 
+from alfworld_expert import SPLITS
 from tjpo_gym.envs.alfworld import games
 from tjpo_gym.envs.alfworld.notebook import kind_of
 
 ENV = "tjpo_gym/ALFWorld-v0"
-WORDINGS = ("old", "new")
-# What today's wording changed in the files of the alfworld package, so that it can be undone.
+# The first release, the templates in the alfworld package, and the files that `alfworld-download` gives.
+WORDINGS = ("old", "new", "downloaded")
+# What the package's templates changed, so that it can be undone.
 _NEW_TO_OLD = {
     "arrive at {r.name}": "arrive at {lend.name}",
     "move {o} to {r}": "put {o} in/on {r}",
     "You move the {o.name} to the": "You put the {o.name} in/on the",
-    ";(receptacleType ?r SinkType)": "(receptacleType ?r SinkType)",
 }
+_SINK = "(receptacleType ?r SinkType)"
 
 
 def rules(wording: str, task: str) -> dict[str, str]:
     """The domain and grammar of a game file, made from the files of the alfworld package."""
     folder = Path(str(distribution("alfworld").locate_file("alfworld/data")))
     domain, grammar = ((folder / name).read_text(encoding="utf-8") for name in ("alfred.pddl", "alfred.twl2"))
+    if wording != "new":
+        domain = domain.replace(f";{_SINK}", _SINK)
+    if wording == "downloaded":
+        grammar, _, help_action = grammar.partition("action help")
+        text = json.loads(help_action.split('"""')[1])["help.feedback"][0]["rhs"]
+        grammar += f'action help {{\n    template :: "help";\n    feedback :: "{text}";\n}}\n'
     if wording == "old":
         domain, grammar = domain.partition("(:action help")[0] + ")", grammar.partition("action help")[0]
         for new, old in _NEW_TO_OLD.items():
-            domain, grammar = domain.replace(new, old), grammar.replace(new, old)
+            grammar = grammar.replace(new, old)
     return {"pddl_domain": domain, "grammar": grammar.replace("UNKNOWN GOAL.", task)}
 
 
 def sample_games(data_dir: Path | None, count: int, seed: int) -> list[Path]:
     """Game files from each split and task type in turn."""
     piles = defaultdict(list)
-    for split in games.SPLITS:
+    for split in SPLITS:
         folder = games.split_folder(data_dir, split)
         for task_id in games.list_games(folder, None).task_ids:
             piles[games.task_type_of(task_id), split].append(folder / task_id / games.GAME_FILE)
@@ -56,7 +64,7 @@ def sample_games(data_dir: Path | None, count: int, seed: int) -> list[Path]:
 def compare(path: Path, wording: str, *, steps: int, seed: int) -> tuple[Counter[str], str | None]:
     """What was played, and the first difference, if there was one."""
     game = games.read_game(path)
-    if ("action help" in game["grammar"]) != (wording == "new"):
+    if _wording_of(game["grammar"]) != wording:
         game |= rules(wording, game["grammar"].partition("Your task is to: ")[2].partition('"')[0])
     with tempfile.TemporaryDirectory() as data_dir:
         copy = Path(data_dir, "json_2.1.1", "train", *path.parts[-3:])
@@ -71,6 +79,10 @@ def compare(path: Path, wording: str, *, steps: int, seed: int) -> tuple[Counter
                 tally[kind_of(command.strip()) if ours[-1]["action_valid"] else "rejected"] += 1
                 tally["wins"] += ours[-1]["is_success"]
             return tally, None
+
+
+def _wording_of(grammar: str) -> str:
+    return "new" if "help.feedback" in grammar else "downloaded" if "action help" in grammar else "old"
 
 
 def _play(fast: gymnasium.Env, stock: gymnasium.Env, rng: random.Random) -> Iterator[tuple[str, Any, Any]]:
@@ -104,13 +116,20 @@ def _dubious(admissible: str, earlier: str, rng: random.Random) -> str:
     return rng.choice([earlier, earlier, f"{verb} {operands}", rng.choice(other_wording), rng.choice(mangled)])
 
 
-def main(count: int = 300, steps: int = 40, seed: int = 0, workers: int = 2, data_dir: Path | None = None) -> None:
+def main(
+    count: int = 300,
+    steps: int = 40,
+    seed: int = 0,
+    workers: int = 2,
+    data_dir: Path | None = None,
+    wordings: tuple[str, ...] = WORDINGS,
+) -> None:
     """Compare the engines on `count` games in each wording. The exit status is 1 if they differ anywhere."""
     paths = sample_games(data_dir, count, seed)
     total: Counter[str] = Counter()
     differences = 0
     with ProcessPoolExecutor(workers) as pool:
-        runs = [pool.submit(compare, path, wording, steps=steps, seed=seed) for path in paths for wording in WORDINGS]
+        runs = [pool.submit(compare, path, wording, steps=steps, seed=seed) for path in paths for wording in wordings]
         for run in tqdm(runs, disable=None):
             tally, difference = run.result()
             total += tally

@@ -7,9 +7,10 @@ import gymnasium
 import tyro
 
 from tjpo_gym import GroupRunner
-from tjpo_gym.envs.alfworld.games import SPLITS
 from tjpo_gym.players import Expert, ExpertAdvice
 from tjpo_gym.wrappers import ParseAction
+
+SPLITS = ("train", "valid_seen", "valid_unseen")
 
 
 def make_env(split: str, data_dir: Path | None) -> gymnasium.Env:

@@ -23,10 +23,10 @@ def reference_data():
 
 @pytest.fixture(scope="session")
 def homes(tmp_path_factory):
-    """A data folder with the six small games: the new wording under train, and the old under valid_unseen."""
+    """A data folder with the six small games: the downloaded wording under train, and the old under valid_unseen."""
     folder = tmp_path_factory.mktemp("alfworld")
     for task_type in households.GAMES:
-        for split, style in (("train", "new"), ("valid_unseen", "old")):
+        for split, style in (("train", "downloaded"), ("valid_unseen", "old")):
             households.write(folder, households.game(task_type, style), f"{task_type}-Home/trial_1", split)
     return folder
 

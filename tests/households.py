@@ -7,6 +7,7 @@ import pytest
 
 from alfworld_differential import rules
 from tjpo_gym.envs.alfworld import wording
+from tjpo_gym.envs.alfworld.grammar import Grammar
 from tjpo_gym.envs.alfworld.pddl import parse
 from tjpo_gym.hashing import fingerprint
 
@@ -108,7 +109,7 @@ def problem(goal, things=THINGS):
         (:goal {goal}))"""
 
 
-def game(task_type="pick_and_place_simple", style="new", moved=()):
+def game(task_type="pick_and_place_simple", style="downloaded", moved=()):
     task, goal = GAMES[task_type]
     parts = rules(style, task) if HAS_STOCK_ENGINE else _stand_in_rules(style, task)
     return parts | {"pddl_problem": problem(goal, THINGS | dict(moved)), "solvable": True}
@@ -123,10 +124,20 @@ def write(data_dir, content, task_id="pick_and_place_simple-Pen/trial_1", split=
 
 def _stand_in_rules(style, task):
     """The real domain and grammar come with the extra. Without it, these are entered in the engine's tables."""
-    index = ["old", "new"].index(style)
-    help_action = "(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))" * index
-    grammar = f'action {style} "Your task is to: %s"' + ' "help.feedback": [{"rhs": "Available commands:"}]' * index
-    words = wording._WORDS.findall(grammar.replace("Available commands:", "") % "")
-    wording.KNOWN_GRAMMARS[fingerprint(words)] = list(wording.KNOWN_GRAMMARS.values())[index]
-    wording.KNOWN_DOMAINS[fingerprint(parse("(define (domain alfred))"))] = ("sinkbasintype",)
-    return {"pddl_domain": f"(define (domain alfred) {help_action})", "grammar": grammar % task}
+    at, verb, to = ("lend", "put", "in/on") if style == "old" else ("r", "move", "to")
+    actions = {
+        "gotolocation": ("go", f"You arrive at {{{at}.name}}. #place#"),
+        "putobject": (f"{verb} {{o}} {to} {{r}}", f"You {verb} the {{o.name}} {to} the {{r.name}}."),
+        "examinereceptacle": ("examine", "#place#"),
+    }
+    domain = f"(define (domain alfred) {''.join(f'(:action {name})' for name in actions)}"
+    wording.KNOWN_DOMAINS[fingerprint(parse(domain + ")"))] = ("sinkbasintype",)
+    if style != "old":
+        actions["help"] = ("help", "Available commands:")
+        domain += "(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))"
+    texts = dict.fromkeys(["list_empty", "list_separator", "list_last_separator", "place"], "...")
+    texts["intro"] = "Your task is to: TASK"
+    grammar = 'grammar :: """' + json.dumps({name: [{"rhs": text}] for name, text in texts.items()}) + '""";'
+    grammar += "".join(f'action {name} {{ template :: "{a}"; feedback :: "{b}"; }}' for name, (a, b) in actions.items())
+    wording.KNOWN_TEXTS.add(fingerprint(wording.read_texts(Grammar(grammar), list(actions))[1]))
+    return {"pddl_domain": domain + ")", "grammar": grammar.replace("TASK", task)}

@@ -59,7 +59,7 @@ def test_seeds_reach_every_game_and_the_filter_keeps_its_types(homes):
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [
-        ({"split": "test"}, "split must be one of 'train', 'valid_seen', 'valid_unseen'"),
+        ({"split": "test"}, "split must be one of 'train', 'valid_train', 'valid_seen', 'valid_unseen'"),
         ({"engine": "quick"}, "engine must be one of"),
         ({"task_types": ["heat"]}, "task_types must be one of 'pick_and_place_simple'"),
         ({"task_types": []}, "task_types must be one of"),

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alfworld_differential import compare
 from households import ALFWORLD, ENGINES, GAMES, game, needs_stock_engine, placed, problem, write
 from tjpo_gym.envs.alfworld.goal import Goal, read_conditions
 from tjpo_gym.envs.alfworld.household import Household
@@ -102,7 +103,14 @@ def test_damaged_pddl_fails_with_the_path(tmp_path, engine, change):
     [
         ("pddl_domain", "(domain alfred)", "(domain alfred) (:action fly)", "its domain is not"),
         ("pddl_domain", "help", "shout", "its domain is not"),
-        ("grammar", "action ", "action X", "its grammar is not"),
+        ("grammar", "action ", "action X", "has the action gotolocation and its grammar does not"),
+        ("grammar", '"help"', '"hint"', "commands that are not"),
+        ("grammar", "Available", "{a.name}", "markup"),
+        ("grammar", "You move the {o.name}", "You move the {o.id}", "markup"),
+        ("grammar", '"intro"', '"outro"', "missing or broken rule"),
+        ("grammar", "Your task", "#intro# Your task", "missing or broken rule"),
+        ("grammar", '"rhs"', "rhs", "no JSON object"),
+        ("grammar", "template ::", "template", "cannot be read from 'template"),
         ("grammar", "put a pen", "put a #look.feedback#", "markup"),
         ("pddl_problem", "(:init", "(:init (full Desk_bar_8)", r"unknown fact \(full desk_bar_8\)"),
         ("pddl_problem", "(:init", "(:init (openable Pen_bar_8)", "unknown fact"),
@@ -119,6 +127,35 @@ def test_the_fast_engine_refuses_what_it_does_not_know(tmp_path, part, old, new,
     path = write(tmp_path, edited(part, old, new))
     with pytest.raises(InputError, match=f'{re.escape(str(path))}: .*{cause}.*engine="textworld"'):
         start(tmp_path)
+
+
+@needs_stock_engine
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"examineReceptacle.feedback": "contents", "list_appliances": "furniture"},
+        {'"#CloseObject.feedback#"': '"You close the {r.name}."'},
+        {"action look {": "# A remark.\naction LOOK{", " & ": "&", "template :: ": "template::"},
+        {'"TODO"': '"Never said."', "put {o} into {outero}": "stow {o}"},
+        {"move {o} to {r}": "put {o} in/on {r}", "You move the": "Down goes the", "You arrive at {r": "Here is {lend"},
+        {"Available commands:": "  What to type, and a \\n:\r"},
+    ],
+    ids=["renamed rules", "inlined rule", "layout", "unreachable rules", "other phrases", "other help"],
+)
+def test_a_grammar_that_is_spelled_differently_plays_as_on_the_stock_engine(tmp_path, changes):
+    content = game()
+    for old, new in changes.items():
+        assert old in content["grammar"]
+        content["grammar"] = content["grammar"].replace(old, new)
+    tally, difference = compare(write(tmp_path, content), "downloaded", steps=40, seed=0)
+    assert difference is None
+    assert min(tally["help"], tally["go"], tally["put"] + tally["move"]) > 0
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_valid_train_is_a_split(tmp_path, engine):
+    write(tmp_path, game(), "seen/trial", split="valid_train")
+    assert start(tmp_path, split="valid_train", engine=engine)[1]["task_id"] == "seen/trial"
 
 
 @needs_stock_engine

@@ -25,7 +25,7 @@ def test_the_expert_wins_the_playable_games(split, count):
 @needs_stock_engine
 @pytest.mark.parametrize("index", [0, 4, 8, 9, 13, 17])  # One game of each type, two from each split.
 def test_the_engines_agree(index):
-    tally, difference = compare(sample_games(DATA, 18, seed=1)[index], WORDINGS[index % 2], steps=30, seed=1)
+    tally, difference = compare(sample_games(DATA, 18, seed=1)[index], WORDINGS[index % 3], steps=30, seed=1)
     assert difference is None
     assert tally.total() > 3
 

@@ -27,7 +27,7 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
     """Household tasks, played by text commands.
 
     Args:
-        split: "train", "valid_seen" or "valid_unseen".
+        split: "train", "valid_train", "valid_seen" or "valid_unseen".
         data_dir: The folder that holds `json_2.1.1`. By default `$ALFWORLD_DATA`, then `~/.cache/alfworld`.
         engine: "fast", or "textworld" for the stock one. They play alike.
         task_types: Play only games of this type or these types, named as their folders begin.

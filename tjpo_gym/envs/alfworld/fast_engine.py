@@ -74,7 +74,7 @@ class FastEngine:
         house, held = self._house, self._held
         yield "look", (FastEngine._look,)
         yield "inventory", (FastEngine._inventory,)
-        if self._wording.help is not None:
+        if self._wording.phrases.help is not None:
             yield "help", (FastEngine._help,)
         for place, location in house.location_of.items():
             if location == self._location:
@@ -111,8 +111,7 @@ class FastEngine:
         self._state.remove(("atlocation", self._house.agent, self._location))
         self._location = self._house.location_of[place]
         self._state.add(("atlocation", self._house.agent, self._location))
-        where = self._wording.phrases.arrival.format(place=place, location=self._location)
-        return f"You arrive at {where}. {self._describe_place(place)}"
+        return self._wording.phrases.arrival.format(place=place, location=self._location) + self._describe_place(place)
 
     def _open(self, place: str) -> str:
         self._state.add(("opened", place))
@@ -152,7 +151,7 @@ class FastEngine:
         return f"You sliced the {thing} with the {knife}."
 
     def _help(self) -> str:
-        return self._wording.help or ""
+        return self._wording.phrases.help or ""
 
     def _inventory(self) -> str:
         return f"You are carrying: a {self._held}." if self._held else "You are not carrying anything."

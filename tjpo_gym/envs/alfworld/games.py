@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tjpo_gym.errors import InputError
 
-SPLITS = ("train", "valid_seen", "valid_unseen")
+SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
 TASK_TYPES = (
     "pick_and_place_simple",
     "look_at_obj_in_light",

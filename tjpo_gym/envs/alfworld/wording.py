@@ -1,76 +1,91 @@
-"""Recognises the domains and grammars that the fast engine plays exactly."""
+"""Recognises the domains and grammars that the fast engine plays exactly, and reads the phrases that may vary."""
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tjpo_gym.envs.alfworld.grammar import Grammar
 from tjpo_gym.envs.alfworld.pddl import UnknownError, parse
 from tjpo_gym.hashing import fingerprint
 
 
 class Phrases(NamedTuple):
-    """Where the grammars differ."""
+    """Format strings for the texts in which ALFWorld's releases differ."""
 
     arrival: str
     put_command: str
     put_feedback: str
+    help: str | None
 
 
 class Wording(NamedTuple):
     task: str
     phrases: Phrases
     washing_types: tuple[str, ...]  # The receptacle types at which things are cleaned.
-    help: str | None
 
 
-# By fingerprint, without comments, layout, the task sentence and the help action. Old data first, then today's.
+# By fingerprint, without comments, layout and the help action: the downloads' domain, and the alfworld package's.
 KNOWN_DOMAINS = {
     "0d8505540e09f1cb": ("sinktype", "sinkbasintype"),
     "4e0aaf32db86d74e": ("sinkbasintype",),
 }
-KNOWN_GRAMMARS = {
-    "76c956164d5ef5a1": Phrases("{location}", "put {thing} in/on {place}", "You put the {thing} in/on the {place}."),
-    "f87ac2d2372d4a18": Phrases("{place}", "move {thing} to {place}", "You move the {thing} to the {place}."),
-}
+# The fingerprint of all that a grammar can say, but for the task and the phrases.
+KNOWN_TEXTS = {"d090cd35b85a941c"}
 
+# The expert and the descriptors read commands, so these are not free.
+_PUT_COMMANDS = {"put {o} in/on {r}": "put {thing} in/on {place}", "move {o} to {r}": "move {thing} to {place}"}
 _HELP_ACTION = parse("(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))")
-_STRING_BODY = r'(?:[^"\\\n]|\\.)*'
-_TASK = re.compile(rf'(?<="Your task is to: ){_STRING_BODY}')
-_HELP = re.compile(rf'("help\.feedback":\s*\[\s*\{{\s*"rhs":\s*")({_STRING_BODY})')
-_WORDS = re.compile(rf'"""|"{_STRING_BODY}"|\w+|\S')
+_TASK = re.compile(r'(?<=Your task is to: )(?:[^"\\\n]|\\.)*')
 # TextWorld's grammar gives these a meaning, so text with one of them is not printed as it stands.
-_MARKUP = re.compile(r'[;|"<>\[\]#{}\\\t]')
+_MARKUP = re.compile(r'[;|"<>\[\]#{}\t]|^\s*//', re.MULTILINE)
 
 
 def recognize(domain: str, grammar: str) -> Wording:
     task = _TASK.search(grammar)
     if task is None:
         raise UnknownError("its grammar has no task sentence")
-    return Wording(_plain_text(task[0]), *_recognize_rules(domain, grammar[: task.start()] + grammar[task.end() :]))
+    try:
+        sentence = _phrase(json.loads(f'"{task[0]}"'), {})
+    except json.JSONDecodeError as error:
+        raise UnknownError(f"its grammar has the broken text {task[0]!r}") from error
+    return Wording(sentence, *_recognize_rules(domain, f"{grammar[: task.start()]}TASK{grammar[task.end() :]}"))
 
 
 @lru_cache(maxsize=8)  # The games of a download all have the same rules.
-def _recognize_rules(domain: str, grammar: str) -> tuple[Phrases, tuple[str, ...], str | None]:
-    sections, help_rule = parse(domain), _HELP.search(grammar)
+def _recognize_rules(domain: str, source: str) -> tuple[Phrases, tuple[str, ...]]:
+    sections = parse(domain)
     washing_types = KNOWN_DOMAINS.get(fingerprint([section for section in sections if section != _HELP_ACTION]))
-    phrases = KNOWN_GRAMMARS.get(fingerprint(_WORDS.findall(_HELP.sub(r"\1", grammar, count=1))))
     if washing_types is None:
         raise UnknownError("its domain is not one of ALFWorld's own")
-    if phrases is None:
+    phrases, texts = read_texts(Grammar(source), [section[1] for section in sections if section[:1] == [":action"]])
+    if fingerprint(texts) not in KNOWN_TEXTS:
         raise UnknownError("its grammar is not one of ALFWorld's own")
-    if _HELP_ACTION not in sections:
-        return phrases, washing_types, None
-    if help_rule is None:
-        raise UnknownError("its domain has a help action and its grammar has none")
-    return phrases, washing_types, _plain_text(help_rule[2]).lstrip()
+    return phrases, washing_types
 
 
-def _plain_text(escaped: str) -> str:
-    try:
-        text = json.loads(f'"{escaped}"')
-    except json.JSONDecodeError as error:
-        raise UnknownError(f"its grammar has the broken text {escaped!r}") from error
-    if _MARKUP.search(text):
-        raise UnknownError(f"its grammar has markup in the text {text!r}")
-    return text
+def read_texts(grammar: Grammar, action_names: Sequence[str]) -> tuple[Phrases, dict[str, Any]]:
+    """Return the phrases, and everything else that a game with these actions can say."""
+    actions = {name: grammar.action(name) for name in action_names}
+    go, put, help_action = actions.pop("gotolocation"), actions.pop("putobject"), actions.pop("help", None)
+    description = actions["examinereceptacle"].feedback
+    if put.template not in _PUT_COMMANDS or (help_action and help_action.template != "help"):
+        raise UnknownError("its grammar has commands that are not ALFWorld's own")
+    phrases = Phrases(
+        _phrase(go.feedback.removesuffix(description), {"{r.name}": "{place}", "{lend.name}": "{location}"}),
+        _PUT_COMMANDS[put.template],
+        _phrase(put.feedback, {"{o.name}": "{thing}", "{r.name}": "{place}"}),
+        _phrase(help_action.feedback, {}) if help_action else None,
+    )
+    symbols = ("intro", "list_empty", "list_separator", "list_last_separator")
+    texts = {symbol: grammar.expand(f"#{symbol}#") for symbol in symbols}
+    return phrases, texts | actions | {"gotolocation": (go.template, go.feedback.endswith(description))}
+
+
+def _phrase(text: str, fields: Mapping[str, str]) -> str:
+    """Turn a text with no markup but `fields` into a format string."""
+    parts = re.split(r"(\{[\w.]+\})", text)
+    if any(_MARKUP.search(part) for part in parts if part not in fields):
+        raise UnknownError(f"its grammar has markup in the text {text[:200]!r}")
+    return "".join(fields.get(part, part) for part in parts)

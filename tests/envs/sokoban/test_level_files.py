@@ -105,22 +105,55 @@ def test_brackets_repeat_and_a_title_may_be_in_another_encoding(tmp_path):
         ("> #####\n> #@$.#\n> #####", "line 7: level 2 has the character '>'"),
         ("Level 2: 6#|#@-$.#|6#", "line 6: level 2 has the character 'L'"),
         ("6#|#@-$,#|6#", "line 6: level 2 has the character ','"),
-        ("####\n#@*#\n####", "line 6: level 2 is already solved"),
+        ("#######\n#@$.*\n#######", "line 7: level 2 is not closed"),
         ("######\n#@$#.#\n######", "line 7: level 2 has a box or a target that walls cut off"),
         ("5#|#@$.#|5", "line 6: level 2 has the count 5"),
         ("5#|#@$.#|(5#", "line 6: level 2 opens a bracket"),
-        ("101#|#@$.#|5#", "line 6: level 2 has the count 101"),
-        ("9" * 5000 + "#|#@$.#", "line 6: level 2 has the count 999999999999;"),
-        ("99(99(99(99(99#))))|#@$.#", "line 6: level 2 is larger than 100 x 100"),
-        ("(" * 5000 + "@#", "line 6: level 2 is larger than 100 x 100"),
-        ("#" * 101 + "\n#@$.#\n#####", "line 6: level 2 has more than 100 columns"),
-        ("#####\n#@$.#\n" + "#####\n" * 99, "line 6: level 2 has more than 100 rows"),
     ],
     ids=lambda text: text[:30],
 )
 def test_a_bad_level_is_reported_with_file_line_and_cause(board, message):
     with pytest.raises(InputError, match=re.escape(f"mine.xsb, {message}")):
         parse_levels("\n".join([*CORRIDOR, "", "Second", board]), "mine.xsb")
+
+
+@pytest.mark.parametrize(
+    ("board", "cause"),
+    [
+        ("####\n#@*#\n####", "is already solved"),
+        ("101#|#@$.#|5#", "has the count 101"),
+        ("9" * 5000 + "#|#@$.#", "has the count 999999999999;"),
+        ("99(99(99(99(99#))))|#@$.#", "is larger than 100 x 100"),
+        ("(" * 5000 + "@#", "is larger than 100 x 100"),
+        ("#" * 101 + "\n#@$.#\n#####", "has more than 100 columns"),
+        ("#####\n#@$.#\n" + "#####\n" * 99, "has more than 100 rows"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_level_that_cannot_be_played_is_named_and_left_out(board, cause, caplog):
+    levels = parse_levels("\n".join([*CORRIDOR, "", "Second", board, "", *RAGGED]), "mine.xsb")
+    assert list(levels) == list(parse_levels("\n".join([*CORRIDOR, "", *RAGGED]), "clean"))
+    assert f"mine.xsb, line 6: level 2 {cause}" in caplog.text
+    with pytest.raises(InputError, match=f"level 1 {cause}.*no level that can be played"):
+        parse_levels(board, "mine.xsb")
+
+
+@pytest.mark.parametrize("style", [*STYLES[:6], STYLES[7]])
+@pytest.mark.parametrize(
+    "board",
+    [
+        ["  #", " # #", "#@$.#", " # #", "  #"],
+        ["  *", " # #", "*@$.*", " # #", "  *"],
+        ["***", "# ###", "#@$.#", "#####"],
+        ["#", "#####", "#@$.#", "#####", "* *", "  #"],
+        ["*****", "#####", "#@$.#", "#####"],
+        ["# # #", " # #", "# # #", "-", "#####", "#@$.#", "#####", "-", "-", "  *"],
+    ],
+    ids=["wall tips", "box tips", "boxes as a wall", "decoration", "a row of boxes", "rows of floor"],
+)
+def test_a_row_may_be_one_wall_or_only_boxes_or_only_floor(tmp_path, board, style):
+    (tmp_path / "a").write_text(f"; 1\n{style(board)}\n\n; 2\n{style(board)}\n")
+    assert boards_in(tmp_path / "a") == [[row.strip("-") for row in board]] * 2
 
 
 @pytest.mark.parametrize(

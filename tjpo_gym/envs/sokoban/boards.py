@@ -27,6 +27,10 @@ class BoardError(ValueError):
         self.line = line.number
 
 
+class UnplayableError(BoardError):
+    """The level is well formed, but starts solved or is too large."""
+
+
 def read_board(lines: Sequence[Line]) -> Level:
     rows = _rows(lines)
     width = max(len(row.text) for row in rows)
@@ -42,7 +46,7 @@ def read_board(lines: Sequence[Line]) -> Level:
             f"has {len(players)} players (@ or +) up to line {rows[-1].number}; it needs one. "
             "Put a blank line between boards, and none inside one.",
         )
-    inside = _reachable(min(players), floor)
+    inside = _reachable(min(players), floor, placed=boxes & targets)
     if gaps := [(r, c) for r, c in inside if r in (0, len(rows) - 1) or c in (0, width - 1)]:
         cure = "mend the wall of #, and leave no blank line or text inside the board"
         raise BoardError(rows[min(gaps)[0]], f"is not closed, so the player could walk out; {cure}.")
@@ -50,8 +54,8 @@ def read_board(lines: Sequence[Line]) -> Level:
         counts = f"{len(boxes)} box{'es' * (len(boxes) != 1)} and {len(targets)} target{'s' * (len(targets) != 1)}"
         raise BoardError(rows[0], f"has {counts}; it needs as many of each, and at least one.")
     if boxes == targets:
-        raise BoardError(rows[0], "is already solved; take a box off its target.")
-    if cut_off := (boxes ^ targets) - inside:
+        raise UnplayableError(rows[0], "is already solved.")
+    if cut_off := (boxes ^ targets) - _reachable(min(players), floor):
         raise BoardError(rows[min(cut_off)[0]], "has a box or a target that walls cut off from the player.")
     return Level(Room(len(rows), width, floor, targets), Position(min(players), boxes))
 
@@ -62,11 +66,11 @@ def _rows(lines: Sequence[Line]) -> list[Line]:
     for line, text in zip(lines, dedent("\n".join(line.text for line in lines)).split("\n"), strict=True):
         rows += [Line(line.number, row.rstrip()) for row in _expanded(line, text).removesuffix("|").split("|")]
         if len(rows) > MAX_SIDE:
-            raise BoardError(lines[0], f"has more than {MAX_SIDE} rows, which is the limit.")
+            raise UnplayableError(lines[0], f"has more than {MAX_SIDE} rows, which is the limit.")
     margin = min((len(row.text) - len(row.text.lstrip()) for row in rows if row.text), default=0)
     for row in rows:
         if len(row.text) - margin > MAX_SIDE:
-            raise BoardError(row, f"has more than {MAX_SIDE} columns, which is the limit.")
+            raise UnplayableError(row, f"has more than {MAX_SIDE} columns, which is the limit.")
     return [Line(row.number, row.text[margin:]) for row in rows]
 
 
@@ -75,11 +79,11 @@ def _expanded(line: Line, text: str) -> str:
     groups = [(1, "")]  # Those that are open, with their counts and their text so far.
     for run in _RUN.finditer(text.translate(_AS_XSB)):
         digits, symbol = run.groups()
-        if digits and (len(digits) > 3 or not 0 < int(digits) <= MAX_SIDE or symbol in ("", ")")):
-            raise BoardError(
-                line, f"has the count {digits[:12]}; a count is 1 to {MAX_SIDE}, and stands before a symbol."
-            )
-        count = int(digits or 1)
+        count = int(digits[:12] or 1)
+        if not count or (digits and symbol in ("", ")")):
+            raise BoardError(line, f"has the count {digits[:12]}; a count is at least 1, and stands before a symbol.")
+        if count > MAX_SIDE:
+            raise UnplayableError(line, f"has the count {digits[:12]}; the limit is {MAX_SIDE}.")
         if symbol == "(":
             groups.append((count, ""))
         elif symbol == ")" and len(groups) > 1:
@@ -94,18 +98,20 @@ def _expanded(line: Line, text: str) -> str:
         if symbol != "(":
             groups[-1] = (groups[-1][0], groups[-1][1] + symbol * count)
         if len(groups[-1][1]) > _MOST_CELLS or len(groups) > MAX_SIDE:
-            raise BoardError(line, f"is larger than {MAX_SIDE} x {MAX_SIDE}, which is the limit.")
+            raise UnplayableError(line, f"is larger than {MAX_SIDE} x {MAX_SIDE}, which is the limit.")
     if len(groups) > 1:
         raise BoardError(line, "opens a bracket that it does not close.")
     return groups[0][1]
 
 
-def _reachable(start: Cell, floor: frozenset[Cell]) -> set[Cell]:
-    found, pending = {start}, [start]
+def _reachable(start: Cell, floor: frozenset[Cell], placed: frozenset[Cell] = frozenset()) -> set[Cell]:
+    """A `placed` box with no room behind it is as good as a wall, and some published levels use it as one."""
+    found, pending, room = {start}, [start], floor - placed
     while pending:
         row, column = pending.pop()
         for down, right in MOVES.values():
-            if (cell := (row + down, column + right)) in floor and cell not in found:
+            cell, behind = (row + down, column + right), (row + 2 * down, column + 2 * right)
+            if cell not in found and (cell in room or (cell in placed and behind in room)):
                 found.add(cell)
                 pending.append(cell)
     return found

@@ -3,16 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # EXTRAS=dev,alfworld adds the stock ALFWorld engine, which compiles C++, and with it the tests against that engine.
 EXTRAS ?= dev
+CONSTRAINTS ?= constraints.txt
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 TYPED := build/typecheck
 
-.PHONY: demo test lint install
+.PHONY: demo test test-lowest lint install
 
 demo: $(INSTALLED)
 	$(BIN)/tjpo train sokoban-tiny
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# The tests again, in a virtual environment of their own, with each dependency at the lowest version in setup.cfg.
+test-lowest:
+	mkdir -p build
+	sed -n 's/^    \([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > build/lowest.txt
+	$(MAKE) test VENV=build/lowest CONSTRAINTS=build/lowest.txt
 
 # mypy does not read package_dir, so it gets a copy of the source in the installed layout.
 lint: $(INSTALLED)
@@ -24,7 +31,7 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg constraints.txt
+$(INSTALLED): setup.cfg $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"
 	touch $@

@@ -31,6 +31,7 @@ class Progress:
     iterations: int | None = None  # None until RL has begun.
     evaluations: dict[str, Any] = field(default_factory=dict)
     transcript_bytes: int = 0
+    fingerprints: dict[str, str] = field(default_factory=dict)  # Of the tasks, and of each module of the code.
 
     @property
     def name(self) -> str:

@@ -1,6 +1,6 @@
 """When a run saves a checkpoint, and how it goes on from one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,7 @@ from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.files import PARTIAL, remove, writing
 from tjpo_gym.agents.interruption import Signals
 from tjpo_gym.agents.policy import LanguagePolicy
-from tjpo_gym.agents.run_folder import CHECKPOINTS
+from tjpo_gym.agents.run_folder import CHECKPOINTS, METRICS
 from tjpo_gym.errors import NotFiniteError
 
 _WARM_START_STEPS_AN_ITERATION = 20
@@ -33,7 +33,11 @@ class Checkpoints:
         self._saved, self._leads = saved, leads
         self.progress = checkpoint.read_progress(saved) if saved else Progress()
         self._unsaved = False
+        self.on_update: Callable[[], None] = lambda: None
         if leads:
+            if not saved and (run / METRICS).exists() and (run / METRICS).stat().st_size:  # All are damaged.
+                with writing(run / METRICS) as path:
+                    path.replace(path.with_suffix(".earlier"))
             logs.rewind(run, self.progress.iterations or 0, self.progress.transcript_bytes)
             with writing(run / CHECKPOINTS) as folder:
                 folder.mkdir(exist_ok=True)
@@ -67,6 +71,7 @@ class Checkpoints:
         with self._changing():
             yield
             self.progress.warm_start_steps += 1
+            self.on_update()
 
     @contextmanager
     def iteration(self, number: int) -> Iterator[None]:
@@ -74,6 +79,7 @@ class Checkpoints:
         with self._changing():
             yield
             self.progress.iterations = number + 1
+            self.on_update()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -89,8 +95,7 @@ class Checkpoints:
         if progress.iterations is None:
             every = config.checkpoint_every * _WARM_START_STEPS_AN_ITERATION
             return progress.warm_start_steps % every == 0 or progress.warm_start_steps == config.warm_start_steps
-        # An error in a periodic evaluation leaves its iteration half logged, so that nothing can be saved then.
-        evaluates_next = config.eval_every > 0 and (progress.iterations + 1) % config.eval_every == 0
+        evaluates_next = config.eval_every > 0 and progress.iterations % config.eval_every == 0
         return (
             progress.iterations % config.checkpoint_every == 0
             or progress.iterations == config.iterations

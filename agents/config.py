@@ -1,6 +1,7 @@
 """The settings of a run. This module does not import torch."""
 
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
@@ -12,9 +13,11 @@ from tjpo_gym.errors import InputError, require_choice, require_integer, require
 HEAD_WIDTH = 16
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
-    {"device", "workers", "worker_timeout", "token_budget", "decode_batch_size", "gradient_checkpointing"}
+    {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
     | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every"}
 )
+# These change the rest of a run. A resume takes them all the same, since errors advise it, and says so.
+CHANGEABLE_ON_RESUME = frozenset({"iterations", "learning_rate", "warm_start_learning_rate", "max_prompt_tokens"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +46,26 @@ class TrainConfig:
     history: int = 2
     """Past steps in the prompt."""
     max_prompt_tokens: int | None = None
-    """The oldest history is left out of a longer prompt. By default, what the model's context leaves."""
+    """A longer prompt loses its oldest history, and then its middle. By default, what the model's context leaves."""
+    chat_date: str = "2024-07-26"
+    """The day that a chat template takes for today, so that prompts do not follow the clock."""
     replies: Literal["constrained", "free"] = "constrained"
     """Whether the model chooses among the admissible actions, or writes a thought and an action as free text."""
     max_reply_tokens: int = 512
     """A free-text reply is cut off here."""
     invalid_penalty: float = 0.1
-    """Taken off the reward of a step whose command is rejected."""
+    """Taken off a step whose reply has no action, or whose command is rejected."""
+    penalize_rejected: bool = True
+    """Whether a well-formed reply whose command is rejected costs that penalty."""
+    require_thought: bool = False
+    """A free-text reply without a thought costs that penalty too."""
+    lowercase_commands: bool = False
+    """Execute the command of a free-text reply in lower case."""
+    no_action_cost: float = 0.0
+    """What a reply with no action pays besides the penalty. Set it to what the environment charges for a step."""
+    max_envs: int | None = None
+    """The most environments that a process has open at once. By default, as many as an iteration plays, up to 64
+    groups, and at least one group of the evaluation."""
     workers: int = 0
     """Processes for the environments. 0 runs them in the trainer's, which is fastest unless they are slow."""
     worker_timeout: float = 600.0
@@ -141,7 +157,7 @@ class TrainConfig:
     eval_rollouts: int = 8
     """Episodes of each of those tasks."""
     eval_temperature: float = 1.0
-    """The sampling temperature in the evaluation."""
+    """The sampling temperature in the evaluation. 0 takes the likeliest token."""
     eval_presence_penalty: float = 0.0
     """In the evaluation, taken off the logit of a token that the reply already has."""
     eval_repetition_penalty: float = 1.0
@@ -164,6 +180,8 @@ class TrainConfig:
                 hint = get_args(hint)[0]
             if get_origin(hint) is Literal:
                 require_choice(name, getattr(self, name), get_args(hint))
+            elif hint is bool:
+                require_choice(name, getattr(self, name), (True, False))
             elif hint is int:
                 require_integer(name, getattr(self, name), _LOWEST.get(name, 1))
             elif hint is float and name in _LOWEST:
@@ -171,6 +189,10 @@ class TrainConfig:
             elif hint is float:
                 require_positive(name, getattr(self, name))
         require_number("gamma", self.gamma, 0, 1)
+        try:
+            date.fromisoformat(self.chat_date)
+        except (TypeError, ValueError):
+            raise InputError(f"chat_date must be a day, such as '2025-12-31'; got {self.chat_date!r}.") from None
         object.__setattr__(self, "trackers", tuple(self.trackers))  # config.json gives a list.
         for tracker in self.trackers:
             require_choice("each of trackers", tracker, ("tensorboard", "wandb"))
@@ -200,6 +222,7 @@ _LOWEST = {
     "seed": 0,
     "history": 0,
     "invalid_penalty": 0,
+    "no_action_cost": 0,
     "workers": 0,
     "gamma": 0,
     "step_weight": 0,
@@ -211,6 +234,7 @@ _LOWEST = {
     "lora_rank": 0,
     "kl_weight": 0,
     "eval_presence_penalty": 0,
+    "eval_temperature": 0,
     "eval_every": 0,
     "transcript_every": 0,
 }

@@ -8,7 +8,7 @@ import math
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ import torch
 
 from tjpo_gym.agents.network import Network, Stem
 from tjpo_gym.agents.packing import Query
-from tjpo_gym.agents.policy import LanguagePolicy, Sample, Scores, entropies_of, require_finite
+from tjpo_gym.agents.policy import IMPOSSIBLE, LanguagePolicy, Sample, Scores, entropies_of, require_finite
 from tjpo_gym.agents.prompts import PromptEncoder
 from tjpo_gym.agents.trie import Fork, Tokens, Trie
 from tjpo_gym.conventions import admissible_actions, format_reply, require_sayable
 from tjpo_gym.records import Reply, Turn
+from tjpo_gym.runner import map_turns
 
 Node = tuple[Tokens, Fork]  # A fork, and the prompt behind which it stands.
 
@@ -51,7 +52,7 @@ class ConstrainedPolicy(LanguagePolicy):
     def __init__(self, network: Network, encode: PromptEncoder) -> None:
         super().__init__(network, encode)
         self.trie = lru_cache(maxsize=1024)(self._trie)
-        self._encode_reply = lru_cache(maxsize=16384)(partial(self.tokenizer.encode, add_special_tokens=False))
+        self._encode_reply = lru_cache(maxsize=16384)(encode.encode_reply)
 
     def sampler(self) -> "Sampler":
         return Sampler(self)
@@ -110,15 +111,16 @@ class ConstrainedPolicy(LanguagePolicy):
                     for (prompt, fork), tokens in zip(source, options, strict=True)
                 ]
                 allowed = self.decoding.penalized(allowed, *torch.tensor(seen, device=logits.device).unbind(dim=2))
-            # Finite, so that the padding adds 0 to the entropy and not NaN.
-            allowed = (allowed / self.decoding.temperature).masked_fill(columns < 0, torch.finfo(allowed.dtype).min / 2)
+            allowed = self.decoding.tempered(allowed.masked_fill(columns < 0, IMPOSSIBLE)).masked_fill(
+                columns < 0, IMPOSSIBLE
+            )
             yield {node: row for row, node in enumerate(source)}, allowed.log_softmax(dim=1)
 
     def _trie(self, commands: tuple[str, ...]) -> Trie:
         require_sayable(commands)
         # The closing tag is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
         replies = map(format_reply, commands)
-        return Trie({reply: tuple(self._encode_reply(reply)) for reply in replies})
+        return Trie({reply: self._encode_reply(reply) for reply in replies})
 
 
 class Sampler:
@@ -135,10 +137,16 @@ class Sampler:
         return [options.draw(turn.rng) for options, turn in zip(self.options(turns), turns, strict=True)]
 
     def options(self, turns: Sequence[Turn]) -> list["Options"]:
-        keys = [(turn.observation, admissible_actions(turn.info)) for turn in turns]
-        policy = self._policy
-        unknown = dict.fromkeys(key for key in keys if key not in self._known)
-        new = {key: (policy.encode(key[0]), policy.trie(key[1])) for key in unknown}
+        policy, new = self._policy, {}
+
+        def key_of(turn: Turn) -> tuple[str, tuple[str, ...]]:
+            key = turn.observation, admissible_actions(turn.info)
+            if key not in self._known and key not in new:
+                prompt, trie = new[key] = policy.encode(key[0]), policy.trie(key[1])
+                policy.network.require_room(len(prompt) + max((len(fork.prefix) for fork in trie.forks), default=0))
+            return key
+
+        keys = map_turns(key_of, turns)
         nodes = ((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
         log_probs = policy.distributions(nodes, self._stem)
         for key, (prompt, trie) in new.items():

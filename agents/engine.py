@@ -78,7 +78,7 @@ class LocalEngine:
             logits = logits.float()
             if self._decoding.penalizes:
                 logits = self._decoding.penalized(logits, in_prompt[writing], in_reply[writing])
-            log_probs = (logits / self._decoding.temperature).log_softmax(dim=1)
+            log_probs = self._decoding.tempered(logits).log_softmax(dim=1)
             drawn = self.draw(log_probs, [requests[index] for index in writing])
             chosen = log_probs.gather(1, drawn[:, None])[:, 0]
             require_finite(chosen)

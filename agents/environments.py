@@ -1,7 +1,10 @@
 """Builds the environments of a run, with their wrappers."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,18 +12,21 @@ import gymnasium
 from gymnasium.wrappers import TimeLimit
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.conventions import max_steps_of, optional_attribute, state_of
+from tjpo_gym.conventions import max_steps_of, optional_attribute, raw_observation, state_of
 from tjpo_gym.descriptor_names import find_descriptors, own_descriptors
-from tjpo_gym.errors import InputError
-from tjpo_gym.hashing import derive_seed
-from tjpo_gym.hosts import EnvFactory, LocalHost
+from tjpo_gym.errors import InputError, WorkerError
+from tjpo_gym.hashing import derive_seed, fingerprint
+from tjpo_gym.hosts import EnvFactory
 from tjpo_gym.players import ExpertAdvice
-from tjpo_gym.records import Episode, InterventionCase
-from tjpo_gym.registry import make_by_id
+from tjpo_gym.probe import random_groups
+from tjpo_gym.records import Episode, Info, InterventionCase
+from tjpo_gym.registry import closed_on_error, make_by_id
 from tjpo_gym.runner import GroupRunner, Task
+from tjpo_gym.vector import LockstepVectorEnv
 from tjpo_gym.wrappers import AnchorState, Constraint, DescriptorFeatures, Disruption, HistoryPrompt, ParseAction
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
+_MOST_GROUPS_BY_DEFAULT = 64
 
 
 class Environments:
@@ -36,37 +42,65 @@ class Environments:
     ) -> None:
         eval_split = {} if config.eval_split is None else {"split": config.eval_split}
         self.eval_kwargs = config.env_kwargs | eval_split | config.eval_env_kwargs
+        if make_env or make_eval_env:
+            self.eval_kwargs = {}
+            if eval_split or config.eval_env_kwargs:
+                logging.getLogger(__name__).warning(
+                    "Warning: eval_split and eval_env_kwargs do not act on an environment that is made in Python; "
+                    "only make_eval_env gives the evaluation other tasks."
+                )
         self.intervention, self._config = intervention, config
         self.fits: Callable[[str], bool] | None = None  # Whether a prompt is short enough, once there is a tokenizer.
         self._make_bare = make_env or partial(make_by_id, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(make_by_id, config.env, self.eval_kwargs)
+        groups = min(math.ceil(config.groups / int(os.environ.get("WORLD_SIZE", 1))), _MOST_GROUPS_BY_DEFAULT)
+        self._max_envs = config.max_envs or max(groups * config.group_size, config.eval_rollouts)
+        self._pool_options: dict[str, Any] = {"workers": config.workers, "timeout": config.worker_timeout}
+        make_for_evaluation = partial(_for_evaluation, self._make_bare_eval)
+        if config.workers:  # An environment that hangs or dies as it opens then does so where that is noticed.
+            self.first_turn(self._make_bare), self.first_turn(make_for_evaluation)
         if intervention:
-            with _INTERVENTIONS[intervention](_for_evaluation(self._make_bare_eval)) as env:
-                self._make_bare_eval = partial(_with_intervention, self._make_bare_eval, intervention, env.cases)
+            with _opened(partial(_with_intervention, make_for_evaluation, intervention, None)) as env:
+                cases = env.get_wrapper_attr("cases")
+            make_for_evaluation = partial(_with_intervention, self._make_bare_eval, intervention, cases)
+            self._make_bare_eval = make_for_evaluation
 
-        with self._make_bare() as env, _for_evaluation(self._make_bare_eval) as eval_env:
-            self.descriptor, self.descriptors = find_descriptors(env, self._make_bare, config.descriptor)
+        with _opened(self._make_bare) as env:
+            offered, task_ids = own_descriptors(env), optional_attribute(env, "task_ids") or ()
+            self.module = type(env.unwrapped).__module__
+            split = optional_attribute(env, "split", None if make_env else config.env_kwargs.get("split"))
+        with _opened(make_for_evaluation) as env:
             # The evaluation's own may differ, as they do for a larger board.
-            of_its_own = {name: one for name, one in own_descriptors(eval_env).items() if hasattr(one, "labels")}
-            self.eval_descriptors = self.descriptors | of_its_own
-            self.categories: Sequence[str] = optional_attribute(eval_env, "categories", ())
-            self.sketch: Callable[[Episode], Any] | None = optional_attribute(eval_env, "sketch")
-            self.eval_split = optional_attribute(eval_env, "split", self.eval_kwargs.get("split"))
-            split = optional_attribute(env, "split", config.env_kwargs.get("split"))
-            self.held_out = make_eval_env is not None or self.eval_split != split or _share_no_task(env, eval_env)
-            seeds = (derive_seed("evaluation", index) for index in range(config.eval_tasks))
-            tasks = optional_attribute(eval_env, "task_ids") or list(seeds)
-            # Not the first ones, since a list may be sorted by the kind of task.
-            self.eval_tasks: list[Task] = evenly_spaced(tasks, config.eval_tasks)
-        with closing(LocalHost(self.for_training)) as host:
-            self.first_turn = host.reset(0, {"seed": 0})
+            of_its_own = {name: one for name, one in own_descriptors(env).items() if hasattr(one, "labels")}
+            self.categories: Sequence[str] = optional_attribute(env, "categories", ())
+            self.sketch: Callable[[Episode], Any] | None = optional_attribute(env, "sketch")
+            self.eval_split = optional_attribute(env, "split", self.eval_kwargs.get("split"))
+            eval_ids = optional_attribute(env, "task_ids") or ()
+        share_no_task = bool(task_ids and eval_ids) and set(task_ids).isdisjoint(eval_ids)
+        self.held_out = make_eval_env not in (None, make_env) or self.eval_split != split or share_no_task
+        tasks = eval_ids or [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
+        # Not the first ones, since a list may be sorted by the kind of task.
+        self.eval_tasks: list[Task] = evenly_spaced(tasks, config.eval_tasks)
+
+        probe = partial(random_groups, self._make_bare, max_envs=self._max_envs, **self._pool_options)
+        self.descriptor, self.descriptors = find_descriptors(offered, probe, config.descriptor)
+        self.eval_descriptors = self.descriptors | of_its_own
+        first_observation = raw_observation(*self.first_turn(self.for_training))
+        self.tasks_fingerprint = fingerprint([str(first_observation), list(map(str, [*task_ids, *self.eval_tasks]))])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"sketch": None}  # Workers have no use for it, and it may hold a whole environment.
 
     def runner(self, make_env: EnvFactory, group_size: int) -> GroupRunner:
-        config = self._config
-        return GroupRunner(make_env, group_size=group_size, workers=config.workers, timeout=config.worker_timeout)
+        most = self._max_envs
+        return GroupRunner(make_env, group_size=group_size, max_groups=most, max_envs=most, **self._pool_options)
+
+    def first_turn(self, make_env: EnvFactory) -> tuple[Any, Info]:
+        """Open one environment, and return the observation and `info` with which it starts."""
+        options = self._pool_options | {"workers": min(self._config.workers, 1)}
+        with closing(LockstepVectorEnv(make_env, num_envs=1, group_size=1, **options)) as envs:
+            observations, infos = envs.reset(seed=0)
+        return observations[0], infos["member"][0]
 
     def for_training(self) -> gymnasium.Env:
         return self._wrap(self._make_bare(), self.descriptor)
@@ -75,19 +109,27 @@ class Environments:
         return self._wrap(self._make_bare_eval())
 
     def with_expert(self) -> gymnasium.Env:
-        return self._wrap(ExpertAdvice(self._make_bare()), self.descriptor)
+        return self._wrap(self._make_bare(), self.descriptor, expert=True)
 
     def for_evaluation_with_expert(self) -> gymnasium.Env:
-        return self._wrap(ExpertAdvice(self._make_bare_eval()))
+        return self._wrap(self._make_bare_eval(), expert=True)
 
-    def _wrap(self, bare: gymnasium.Env, descriptor: str | None = None) -> gymnasium.Env:
-        config = self._config
-        env: gymnasium.Env = DescriptorFeatures(bare, {descriptor: self.descriptors[descriptor]} if descriptor else {})
-        env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
-        env = ParseAction(env, penalty=config.invalid_penalty)
-        env = TimeLimit(env, max_steps_of(bare))
-        think = config.replies == "free"
-        return HistoryPrompt(env, history=config.history, template=config.prompt, think=think, fits=self.fits)
+    def _wrap(self, bare: gymnasium.Env, descriptor: str | None = None, *, expert: bool = False) -> gymnasium.Env:
+        config, is_free = self._config, self._config.replies == "free"
+        with closed_on_error(bare):
+            env = ExpertAdvice(bare) if expert else bare
+            env = DescriptorFeatures(env, {descriptor: self.descriptors[descriptor]} if descriptor else {})
+            env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
+            env = ParseAction(
+                env,
+                penalty=config.invalid_penalty,
+                penalize_rejected=config.penalize_rejected,
+                require_thought=config.require_thought and is_free,
+                lowercase=config.lowercase_commands and is_free,
+                no_action_cost=config.no_action_cost,
+            )
+            env = TimeLimit(env, max_steps_of(bare))
+            return HistoryPrompt(env, history=config.history, template=config.prompt, think=is_free, fits=self.fits)
 
 
 def evenly_spaced(tasks: Sequence[Any], most: int) -> list[Any]:
@@ -95,13 +137,18 @@ def evenly_spaced(tasks: Sequence[Any], most: int) -> list[Any]:
     return [tasks[index * len(tasks) // count] for index in range(count)]
 
 
-def _share_no_task(env: gymnasium.Env, other: gymnasium.Env) -> bool:
-    ours, theirs = (optional_attribute(one, "task_ids") for one in (env, other))
-    return bool(ours and theirs) and set(ours).isdisjoint(theirs)
+@contextmanager
+def _opened(make_env: EnvFactory) -> Iterator[gymnasium.Env]:
+    try:
+        with make_env() as env:
+            yield env
+    except SystemExit as error:
+        raise WorkerError(f"the environment called exit({error.code!r}) while it was opened.") from error
 
 
-def _with_intervention(make_env: EnvFactory, name: str, cases: Sequence[InterventionCase]) -> gymnasium.Env:
-    return _INTERVENTIONS[name](make_env(), cases=cases)
+def _with_intervention(make_env: EnvFactory, name: str, cases: Sequence[InterventionCase] | None) -> gymnasium.Env:
+    with closed_on_error(make_env()) as env:
+        return _INTERVENTIONS[name](env, cases=cases)
 
 
 def _for_evaluation(make_env: EnvFactory) -> gymnasium.Env:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tjpo_gym.advantages import Advantages, add_terms, diversity_term, grpo, step_term
+from tjpo_gym.advantages import Advantages, EpisodeStats, add_terms, diversity_term, episode_term, step_term
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.policy import Sample
@@ -20,13 +20,23 @@ Terms = dict[str, Advantages]  # The parts of a group's advantage, by name.
 def tjpo_terms(group: Group, config: TrainConfig, environments: Environments) -> Terms:
     """The terms that `advantages.tjpo` adds up, kept apart so that the metrics can show that each one acts."""
     episodes = group.episodes
-    rewards = [[step.reward for step in episode.steps] for episode in episodes]
+    # A bad reply's penalty falls on its own step. Discounted, it would rank such replies by their position.
+    penalties = [[step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
+    rewards = [[step.reward + step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
+    if not any(step.command for episode in episodes for step in episode.steps):
+        rewards = penalties = [[0.0] * len(episode.steps) for episode in episodes]  # No reply is better than another.
     is_gigpo = config.base_advantage == "gigpo"
-    terms = {"episode": grpo(rewards, normalize=config.normalize, episode_stats="steps" if is_gigpo else "episodes")}
+    stats: EpisodeStats = "steps" if is_gigpo else "episodes"
+    terms = {"episode": episode_term(rewards, normalize=config.normalize, episode_stats=stats, penalties=penalties)}
     if is_gigpo:
         anchors = [[info["anchor"] for _, info in decision_points(episode)] for episode in episodes]
         terms["step"] = step_term(
-            rewards, anchors, gamma=config.gamma, weight=config.step_weight, normalize=config.normalize
+            rewards,
+            anchors,
+            gamma=config.gamma,
+            weight=config.step_weight,
+            normalize=config.normalize,
+            penalties=penalties,
         )
     if config.diversity_weight:
         name = environments.descriptor

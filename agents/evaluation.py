@@ -7,6 +7,7 @@ from tjpo_gym import metrics
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.hardware import choose_device, memory_advice
+from tjpo_gym.agents.monitor import count_cut_prompts
 from tjpo_gym.agents.policy import Decoding, LanguagePolicy
 from tjpo_gym.agents.starting_policy import starting_policy
 from tjpo_gym.agents.team import Team
@@ -40,7 +41,7 @@ def evaluate(
     ):
         groups = team.collect(runner, player, environments.eval_tasks, seed=config.seed)
     figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
-    return Evaluation(figures, groups)
+    return Evaluation(figures | {"cut_prompts": count_cut_prompts(groups)}, groups)
 
 
 def evaluate_by_name(name: str, config: TrainConfig, environments: Environments) -> Evaluation:

@@ -1,5 +1,6 @@
 """Reading and writing that leaves no half-written file, and says what went wrong."""
 
+import errno
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import numpy as np
 from tjpo_gym.errors import InputError
 
 PARTIAL = ".partial"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -34,7 +36,8 @@ def writing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise InputError(
             f"{path} cannot be written: {error.strerror or error}. What was saved before is whole; "
-            "make room and go on with --resume, or give --out another place."
+            f"{'make room' if error.errno in (None, *_NO_ROOM) else 'mend that'} and go on with --resume, "
+            "or give --out another place."
         ) from error
 
 
@@ -48,10 +51,12 @@ def atomically(path: Path) -> Iterator[Path]:
             yield partial
             for written in [*partial.rglob("*"), partial]:
                 flush(written)
-            if partial.is_dir():
-                remove(path)
+            remove(earlier := path.with_name(f".{path.name}.earlier{PARTIAL}"))
+            if partial.is_dir() and os.path.lexists(path):  # A folder cannot be replaced in one step.
+                path.rename(earlier)
             partial.replace(path)
             flush(path.parent)
+            remove(earlier)
         finally:
             remove(partial)
 
@@ -66,7 +71,7 @@ def flush(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from tjpo_gym.agents.prompts import PromptEncoder
 from tjpo_gym.agents.trie import Tokens
 from tjpo_gym.conventions import ACTION_END, command_in, format_reply
 from tjpo_gym.records import Policy, Reply, Turn
+from tjpo_gym.runner import map_turns
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -65,8 +66,8 @@ class FreeTextPolicy(LanguagePolicy):
 
     def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Written:
         prompt_tokens = self.encode(prompt)
-        reply = "</think>" * self._opens_thought(prompt_tokens) + format_reply(command)
-        return Written(prompt_tokens, tuple(self.tokenizer.encode(reply, add_special_tokens=False)))
+        closing = self.tokenizer.encode("</think>" * self._opens_thought(prompt_tokens), add_special_tokens=False)
+        return Written(prompt_tokens, (*closing, *self.encode.encode_reply(format_reply(command))))
 
     def _scores(
         self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
@@ -82,7 +83,7 @@ class FreeTextPolicy(LanguagePolicy):
         return logits[sources, targets].float() / self.decoding.temperature - normalizers, entropies
 
     def _reply(self, engine: Engine, turns: Sequence[Turn]) -> list[Reply]:
-        prompts = [self.encode(turn.observation) for turn in turns]
+        prompts = map_turns(lambda turn: self.encode(turn.observation), turns)
         requests = [
             Request(prompt, turn.rng, partial(self._is_complete, prompt))
             for prompt, turn in zip(prompts, turns, strict=True)

@@ -11,7 +11,7 @@ from tjpo_gym.errors import InputError
 _CURES = {
     "loading the model": "choose a smaller --model, or halve its size with --lora-rank and --precision bf16",
     "sampling": "lower --decode-batch-size (for free text) or --token-budget",
-    "updating": "lower --token-budget, or use --gradient-checkpointing or --lora-rank",
+    "updating": "lower --token-budget, use --gradient-checkpointing, or start a new run with --lora-rank",
 }
 # Only CUDA's allocator has an exception of its own.
 _SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate memory", "bad_alloc")
@@ -37,6 +37,17 @@ def memory_advice(activity: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise InputError(f"out of memory while {activity}; {_CURES[activity]}.") from error
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Under a mask, its backward pass gives NaN on H100s at some widths. It also plans anew for each shape."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

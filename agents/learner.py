@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from tjpo_gym.agents.config import TrainConfig
@@ -15,10 +16,12 @@ from tjpo_gym.agents.optimizer import Optimizer
 from tjpo_gym.agents.policy import LanguagePolicy, Sample
 from tjpo_gym.agents.reference import Reference
 from tjpo_gym.agents.team import Team
+from tjpo_gym.errors import InputError
 
 Steps = Sequence[tuple[Sample, float]]  # With their advantages.
 
 _REFERENCE = "reference/"
+_LARGEST_ADVANTAGE = 1e16  # The gradient's norm squares it, in float32.
 
 
 class Learner:
@@ -35,6 +38,10 @@ class Learner:
     def learn(self, steps: Steps) -> dict[str, Any]:
         """One update for each mini-batch. Every process is given all steps, and computes its part of each update."""
         policy, config, team = self._policy, self._config, self._team
+        if not (largest := np.abs([advantage for _, advantage in steps]).max()) < _LARGEST_ADVANTAGE:
+            raise InputError(
+                f"an advantage of {largest:.3g} would overflow the gradient; scale the environment's rewards down."
+            )
         batches = _minibatches(steps, config)
         merged = [merge(batch, config) for batch in batches]
         mine = [team.part_of(rows, [row.choice for row in rows]) for rows in merged]

@@ -1,23 +1,34 @@
 """The files to which a run adds as it goes: metrics.jsonl and transcripts.txt."""
 
 import json
+import logging
 import os
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from tjpo_gym.agents.files import flush, reading, writing
+from tjpo_gym.agents.files import atomically, flush, reading, writing
 from tjpo_gym.agents.run_folder import METRICS, TRANSCRIPTS
 from tjpo_gym.records import Episode, decision_points
+from tjpo_gym.text import printable
 
 
 def append_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     _append(folder / METRICS, json.dumps(metrics))
 
 
+def amend_metrics(folder: Path, iteration: int, more: Mapping[str, Any]) -> None:
+    _write_metrics(
+        folder, [line | dict(more) if line["iteration"] == iteration else line for line in read_metrics(folder)]
+    )
+
+
 def append_transcript(folder: Path, title: str, episode: Episode) -> None:
-    lines = [f"===== {title}, task {episode.task_id}: {'success' if episode.success else 'failure'} ====="]
+    task = " ".join(episode.task_id.splitlines())
+    lines = [f"===== {title}, task {task}: {'success' if episode.success else 'failure'} ====="]
     for number, ((prompt, _), step) in enumerate(zip(decision_points(episode), episode.steps, strict=True), start=1):
         outcome = f"reward {step.reward:g}" + ("" if step.valid else ", invalid")
         # Indented, so that no prompt or reply can pass for a heading.
@@ -27,7 +38,7 @@ def append_transcript(folder: Path, title: str, episode: Episode) -> None:
             f"Reply {number} ({outcome})",
             indent(step.action, "    "),
         ]
-    _append(folder / TRANSCRIPTS, *lines, "")
+    _append(folder / TRANSCRIPTS, *map(printable, lines), "")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -35,11 +46,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     with reading(folder / METRICS) as path:
         data = path.read_bytes() if path.exists() else b""
         whole = data.splitlines()[: None if data.endswith((b"\n", b"\r", b"}")) else -1]
-        lines = [json.loads(line) for line in whole if line.strip()]
-        for name, value in (item for line in lines for item in line.items()):
-            if not isinstance(value, int | float | None):
-                raise TypeError(f"{name} is {value!r}, which is no number")
-        return lines
+        return [_parsed(line) for line in whole if line.strip()]
 
 
 def settle(folder: Path) -> int:
@@ -53,12 +60,39 @@ def settle(folder: Path) -> int:
 
 def rewind(folder: Path, iterations: int, transcript_bytes: int) -> None:
     """Cut off what was written after a checkpoint, since those iterations are run again."""
-    with writing(folder / METRICS) as path, path.open("a+b") as file:
-        file.seek(0)
-        file.truncate(sum(len(file.readline()) for _ in range(iterations)))
+    with reading(folder / METRICS) as path:
+        lines = path.read_bytes().splitlines() if path.exists() else []
+    sound = {}
+    for text in lines:
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            line = _parsed(text)
+            sound[line["iteration"]] = line
+    kept = [sound[iteration] for iteration in range(iterations) if iteration in sound]
+    if len(kept) < iterations:
+        with writing(path.with_suffix(".damaged")) as copy:
+            if lines and not copy.exists():
+                shutil.copy(path, copy)
+        logging.getLogger(__name__).warning(
+            "Warning: %s has no sound line for %d of the %d iterations so far. The run goes on without them.%s",
+            *(path, iterations - len(kept), iterations, f" The file as it was is {copy.name}." * copy.exists()),
+        )
+    _write_metrics(folder, kept)
     with writing(folder / TRANSCRIPTS) as path:
         if path.exists() and path.stat().st_size > transcript_bytes:
             os.truncate(path, transcript_bytes)
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    line = json.loads(text)
+    for name, value in line.items():
+        if not isinstance(value, int | float | None):
+            raise TypeError(f"{name} is {value!r}, which is no number")
+    return line
+
+
+def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
+    with atomically(folder / METRICS) as partial:
+        partial.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
 
 
 def _append(path: Path, *lines: str) -> None:

@@ -46,7 +46,8 @@ def backward_loss(
 
     Args:
         tokens: The decided tokens of the whole mini-batch. The loss is a mean over them, however they are cut up.
-        on_policy: The weights are still the sampler's, so that a ratio far from 1 can only be rounding.
+        on_policy: The weights are still the sampler's, so this pass gives the old log-probabilities, free of the
+            rounding that the sampler's batches brought.
     """
     sums: Counter[str] = Counter()
     scores = policy.score([row.choice for row in rows], entropy=bool(config.entropy_weight))
@@ -57,7 +58,7 @@ def backward_loss(
         ).T
         gaps = (log_probs.detach() - old).abs()
         if on_policy:
-            old = torch.where(gaps > LARGE_GAP, log_probs.detach(), old)
+            old = log_probs.detach()
         ratios = (log_probs - old).exp()
         # min(ratio * A, clipped ratio * A) caps the ratio from above for A > 0, and from below for A < 0.
         objective = gains * ratios.clamp(max=1 + config.clip) + losses * ratios.clamp(1 - config.clip, config.dual_clip)

@@ -8,6 +8,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedModel
 
+from tjpo_gym.agents.hardware import without_cudnn_attention
 from tjpo_gym.agents.packing import Packer, Query, Row, common_length, width_of
 from tjpo_gym.agents.trie import Tokens
 from tjpo_gym.errors import InputError
@@ -63,14 +64,17 @@ class Network:
             and longest <= (getattr(self.config, "sliding_window", None) or longest)
         )
 
+    def require_room(self, tokens: int) -> None:
+        if tokens > (self.context or tokens):
+            raise InputError(
+                f"a prompt and its reply take {tokens} tokens and the model holds {self.context}; "
+                "lower max_prompt_tokens, or shorten the longest command."
+            )
+
     def passes(self, queries: Sequence[Query], stem: Stem | None = None) -> Iterator[list[Row]]:
         """The rows of each forward pass. A `stem` is fitted to the queries, for `forward` to start from."""
         longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
-        if longest > (self.context or longest):
-            raise InputError(
-                f"a prompt and its reply take {longest} tokens and the model holds {self.context}; "
-                "lower history or max_prompt_tokens."
-            )
+        self.require_room(longest)
         if not self.follows_trees(longest):
             if stem:
                 stem.tokens = ()
@@ -115,7 +119,7 @@ class Network:
 
     def __call__(self, **inputs: Any) -> Any:
         self.tokens_run += inputs["input_ids"].numel()
-        with self.autocast():
+        with self.autocast(), without_cudnn_attention():
             return self.model(**inputs)
 
     def autocast(self) -> torch.autocast:

@@ -25,9 +25,12 @@ class Optimizer:
         """Apply the gradient that has been accumulated, and clear it. It counts as `share` of a scheduled update."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
         if not (norm.isfinite() and math.isfinite(loss)):
-            raise NotFiniteError(
-                "the loss or its gradient is not finite, so it was not applied; lower the learning rate."
+            cure = (
+                "go on with --resume, and lower the learning rate"
+                if self._done
+                else "this was the first update, so check the model's weights, the precision and the temperature"
             )
+            raise NotFiniteError(f"the loss or its gradient is not finite, so it was not applied; {cure}.")
         rate = self._peak_rate
         if self._updates:
             rate *= min((self._done + share) / (_RAMP_SHARE * self._updates), 1 - self._done / self._updates)

@@ -14,6 +14,8 @@ from tjpo_gym.agents.trie import Tokens
 from tjpo_gym.errors import NotFiniteError
 from tjpo_gym.records import Policy
 
+IMPOSSIBLE = torch.finfo(torch.float32).min / 2  # A logit. It is finite, so that it adds 0 to the entropy and not NaN.
+
 
 class Choice(Protocol):
     """A reply to a prompt. Equal choices cost the model the same work, so they can share it."""
@@ -56,6 +58,13 @@ class Decoding:
     def penalizes(self) -> bool:
         return self.presence_penalty != 0 or self.repetition_penalty != 1
 
+    def tempered(self, logits: torch.Tensor) -> torch.Tensor:
+        """Divide logits of the shape (rows, tokens) by the temperature. At 0, only the likeliest token is left."""
+        if self.temperature:
+            return logits / self.temperature
+        best, token = logits.max(dim=1, keepdim=True)
+        return torch.full_like(logits, IMPOSSIBLE).scatter(1, token, best)
+
     def penalized(self, logits: torch.Tensor, in_prompt: torch.Tensor, in_reply: torch.Tensor) -> torch.Tensor:
         lowered = torch.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
         return torch.where(in_prompt | in_reply, lowered, logits) - self.presence_penalty * in_reply
@@ -86,7 +95,10 @@ class LanguagePolicy(ABC):
 
 def require_finite(log_probs: torch.Tensor) -> None:
     if not log_probs.isfinite().all():
-        raise NotFiniteError("the model's output is not finite; lower the learning rate.")
+        raise NotFiniteError(
+            "the model's output is not finite. If this run has updated it, go on with --resume and a lower learning "
+            "rate; otherwise check its weights, the precision and the temperature."
+        )
 
 
 def entropies_of(log_probs: torch.Tensor) -> torch.Tensor:

@@ -8,13 +8,17 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import find_adapter_config_file, has_file, logging
 
-from tjpo_gym.agents.hardware import is_out_of_memory
+from tjpo_gym.agents.hardware import is_out_of_memory, without_cudnn_attention
 from tjpo_gym.errors import InputError
+
+_HUB_ERRORS = (HfHubHTTPError, LocalEntryNotFoundError)
+_LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, SafetensorError, UnpicklingError)
 
 
 def load_pretrained(
@@ -31,13 +35,21 @@ def load_pretrained(
         dtype = torch.bfloat16 if bf16 and (lora_rank or is_adapter) else torch.float32
         options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
         model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
+        if is_adapter and not has_file(source, "tokenizer_config.json"):  # peft saves none.
+            source = model.active_peft_config.base_model_name_or_path
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("its tokenizer files are missing.")
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, UnpicklingError) as error:
-        if is_out_of_memory(error):
+    except Exception as error:
+        causes = list(_chain_of(error))
+        if any(
+            type(one).__module__.startswith(("httpx", "httpcore")) or isinstance(one, _HUB_ERRORS) for one in causes
+        ):
+            whole = " Caused by: ".join(dict.fromkeys(f"{type(one).__name__}: {one}" for one in causes))
+            raise InputError(f"the download of model {name!r} failed. {whole}") from error
+        if is_out_of_memory(error) or not isinstance(error, _LOADING_ERRORS):
             raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())
         hint = f" The model of a run is in {Path(name, 'model')}." if Path(name, "model").is_dir() else ""
         hint += " If you trust its code, pass --trust-remote-code." * ("trust_remote_code" in str(error))
         raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
@@ -85,7 +97,14 @@ def checkpoint_layers(model: Any) -> None:
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # The layer is run again in the backward pass, outside the context of the model's call.
+    return checkpoint(without_cudnn_attention()(partial(forward, **kwargs)), *args, use_reentrant=False)
+
+
+def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
 def _load_whole(source: str, options: dict[str, Any]) -> Any:

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.files import PARTIAL, as_json, read_json, reading, write_json, writing
+from tjpo_gym.agents.files import as_json, read_json, reading, write_json, writing
 from tjpo_gym.errors import InputError
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
 CHECKPOINTS, TRANSCRIPTS, TENSORBOARD, REPORT = "checkpoints", "transcripts.txt", "tensorboard", "report.html"
 LOCK = ".lock"
+# All that a run writes after its config.json. Without the first, it is unfinished.
+WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, TRANSCRIPTS, TENSORBOARD)
 
 # What holds for one call. A folder from someone else must not be able to switch on remote code.
 _NOT_STORED = ("out", "overwrite", "resume", "trust_remote_code")
@@ -33,11 +35,13 @@ def is_finished(folder: Path) -> bool:
     return holds_run(folder) and (folder / EVALUATION).is_file()
 
 
-def is_free(folder: Path) -> bool:
+def names_taken(folder: Path) -> list[str]:
+    """What the folder holds that a run would write over. Other files, such as a log, are left alone."""
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file; give --out the name of a folder.")
-    return not folder.exists() or all(path.name == LOCK or path.suffix == PARTIAL for path in folder.iterdir())
+    paths = (folder / name for name in (CONFIG, *WRITTEN))
+    return [path.name for path in paths if path.is_file() or (path.is_dir() and any(path.iterdir()))]
 
 
 def make_folder(out: Path | None) -> Path:

@@ -42,14 +42,19 @@ def starting_policy(
     policy = make_policy(model.to(device), tokenizer, config)
     environments.fits = policy.encode.fits
     # What would fail at the first step fails now, before a run folder has been replaced.
-    prompt, info = environments.first_turn
+    prompt, info = environments.first_turn(environments.for_training)
     policy.encode(prompt)
+    if info["prompt_cut"] == "prompt":
+        raise InputError(
+            "the first prompt is too long even without its observation; use a shorter prompt, "
+            "or raise max_prompt_tokens as far as the model's context holds it and the reply."
+        )
     if isinstance(policy, ConstrainedPolicy):
         policy.trie(admissible_actions(info))
     if config.warm_start_steps == (read_progress(saved).warm_start_steps if saved else 0):
         return policy, []
-    # The tiny model's examples are older than its tokenizer, so their history has not been cut to fit.
-    if not examples or (config.history and not all(policy.encode.fits(example.prompt) for example in examples)):
+    # The tiny model's examples are older than its tokenizer, so their prompts have not been cut to fit.
+    if not examples or not all(policy.encode.fits(example.prompt) for example in examples):
         examples = warm_start.gather_examples(config, environments)
     return policy, warm_start.choices_to_imitate(policy, examples)
 
@@ -58,9 +63,8 @@ def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainCon
     if config.gradient_checkpointing:
         pretrained.checkpoint_layers(model)
     network = Network(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
-    encode = PromptEncoder(
-        tokenizer, _prompt_limit(config, network.context), model.get_input_embeddings().num_embeddings
-    )
+    limit, embeddings = _prompt_limit(config, network.context), model.get_input_embeddings().num_embeddings
+    encode = PromptEncoder(tokenizer, limit, embeddings, config.chat_date)
     if config.replies == "constrained":
         return ConstrainedPolicy(network, encode)
     return FreeTextPolicy(

@@ -1,26 +1,38 @@
 """An evaluation on disk: its figures in eval.json, and its episodes in episodes.jsonl."""
 
 import json
+import logging
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tjpo_gym.agents.files import as_json, atomically, read_json, reading, write_json
+import numpy as np
+
+from tjpo_gym.agents.files import as_json, atomically, read_json, reading
 from tjpo_gym.agents.run_folder import EPISODES, EVALUATION
 from tjpo_gym.conventions import WRAPPERS_KEYS, raw_observation, sketch_of
 from tjpo_gym.records import Episode, Group, Info, Step
+
+_LARGEST_ARRAY = 1000
 
 
 def write_evaluation(
     folder: Path, summary: Mapping[str, Any], groups: Sequence[Group], sketch: Callable[[Episode], Any] | None = None
 ) -> None:
-    (folder / EVALUATION).unlink(missing_ok=True)  # It is written last, so it never stands beside others' episodes.
-    with atomically(folder / EPISODES) as partial, partial.open("w", encoding="utf-8") as file:
-        for group in groups:
-            for rollout, episode in enumerate(group.episodes):
-                record = _episode_record(episode, rollout) | ({"sketch": sketch_of(sketch, episode)} if sketch else {})
-                print(as_json(record), file=file)
-    write_json(folder / EVALUATION, summary)
+    """Write both files. Earlier ones stay until both new ones are complete."""
+    left_out: set[str] = set()
+    with atomically(folder / EVALUATION) as figures, atomically(folder / EPISODES) as episodes:
+        figures.write_text(_strict_json(summary, indent=2) + "\n", encoding="utf-8")
+        with episodes.open("w", encoding="utf-8") as file:
+            for rollout, episode in (item for group in groups for item in enumerate(group.episodes)):
+                drawing = {"sketch": sketch_of(sketch, episode)} if sketch else {}
+                print(_strict_json(_episode_record(episode, rollout, left_out) | drawing), file=file)
+        (folder / EVALUATION).unlink(missing_ok=True)  # It arrives last, so it never stands beside others' episodes.
+    if left_out:
+        logging.getLogger(__name__).warning(
+            "Warning: %s leaves out the large arrays in %s.", EPISODES, ", ".join(sorted(left_out))
+        )
 
 
 def read_evaluation(folder: Path) -> dict[str, Any]:
@@ -44,11 +56,29 @@ def read_groups_with_sketches(folder: Path) -> Iterator[tuple[Group, list[Any]]]
         yield Group(episodes[0].task_id, tuple(episodes)), sketches
 
 
-def _episode_record(episode: Episode, rollout: int) -> dict[str, Any]:
+def _strict_json(content: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps(json.loads(as_json(content), parse_constant=lambda _: None), indent=indent, allow_nan=False)
+
+
+def _without_large_arrays(value: Any, name: str, left_out: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_large_arrays(part, f"{name}[{key!r}]", left_out) for key, part in value.items()}
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], str | int | float):
+        return [_without_large_arrays(part, name, left_out) for part in value]
+    array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+    if isinstance(array, np.ndarray) and array.size > _LARGEST_ARRAY and array.dtype.kind not in "UO":
+        left_out.add(name)
+        # The checksum keeps states apart, where the array is one.
+        return f"<left out: an array of shape {array.shape}, checksum {zlib.crc32(array.tobytes()):08x}>"
+    return value
+
+
+def _episode_record(episode: Episode, rollout: int, left_out: set[str]) -> dict[str, Any]:
     """The episode with the environment's own observations, of which the prompts can be made again."""
 
     def kept(info: Info) -> Info:
-        return {key: value for key, value in info.items() if key not in WRAPPERS_KEYS}
+        return _without_large_arrays({key: info[key] for key in info if key not in WRAPPERS_KEYS}, "info", left_out)
 
     return {
         "task_id": episode.task_id,

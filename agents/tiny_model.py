@@ -15,6 +15,7 @@ from transformers import (
 
 from tjpo_gym.agents.config import HEAD_WIDTH
 from tjpo_gym.conventions import ACTION_END, ACTION_START
+from tjpo_gym.text import encodable
 
 _PIECES = Regex(rf"{ACTION_START}|{ACTION_END}|\s*\w+|\s*[^\w\s]|\s+")
 _MAX_VOCABULARY = 4096
@@ -53,5 +54,5 @@ def train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerBase:
     trainer = trainers.BpeTrainer(
         vocab_size=_MAX_VOCABULARY, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.train_from_iterator(map(encodable, texts), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

@@ -3,12 +3,13 @@
 from collections import Counter
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 from tqdm import tqdm, trange
 
-from tjpo_gym.agents import checkpoint, monitor, run_folder, warm_start
+from tjpo_gym.agents import checkpoint, monitor, provenance, run_folder, warm_start
 from tjpo_gym.agents.checkpoints import Checkpoints
 from tjpo_gym.agents.claim import Claim
 from tjpo_gym.agents.config import TrainConfig
@@ -42,7 +43,7 @@ def run(
     with memory_advice("loading the model"):
         policy, to_imitate = starting_policy(config, environments, team.device, saved)
     if claim:
-        claim.begin(config)
+        claim.begin(config, replaces=[run_folder.EVALUATION] if config.resume else run_folder.WRITTEN)
         size, device = policy.model.num_parameters(), team.device if team.size == 1 else f"{team.size} processes"
         setting = f"{config.env}, descriptor {config.descriptor}, {size:,} parameters on {device}"
         tqdm.write(f"{claim.origin['method']}: {setting}, " + (f"from {saved}" if saved else f"run folder {folder}"))
@@ -54,6 +55,11 @@ def run(
         if claim
         else nullcontext() as log,
     ):
+        fingerprints = provenance.take_fingerprints(environments.tasks_fingerprint, environments.module)
+        if claim:
+            provenance.warn_of_changes(checkpoints.progress.fingerprints, fingerprints)
+            checkpoints.on_update = partial(setattr, claim, "has_trained", True)
+        checkpoints.progress.fingerprints = fingerprints
         earlier = checkpoints.progress.evaluations
         if to_imitate:
             if config.model and not saved:
@@ -66,13 +72,14 @@ def run(
             last = _reinforce(policy, config, environments, team, advantage, log, checkpoints)
 
     if claim:
-        with atomically(folder / run_folder.MODEL) as partial:
-            save_pretrained(policy.model, policy.tokenizer, partial)
+        with atomically(folder / run_folder.MODEL) as unfinished:
+            save_pretrained(policy.model, policy.tokenizer, unfinished)
     after, groups = last or evaluate(policy, config, environments, team)
     if claim:
         about = {"method": claim.origin["method"], "model": str(folder / run_folder.MODEL)}
         about |= conditions(config, environments, groups)
         write_evaluation(folder, about | after | {"before_rl": after} | earlier, groups, environments.sketch)
+        claim.finish()
     team.wait()
     return folder
 
@@ -96,6 +103,19 @@ def _reinforce(
         environments.runner(environments.for_training, config.group_size) as runner,
         trange(start, config.iterations, **bar) as progress,
     ):
+
+        def evaluate_if_due(done: int) -> Evaluation | None:
+            if not config.eval_every or done % config.eval_every:
+                return None
+            runner.close()  # Or both sets of environments would be open at once.
+            began, result = perf_counter(), evaluate(policy, config, environments, team)
+            if log:
+                figures = monitor.evaluation_metrics(result.figures, descriptor, perf_counter() - began)
+                log.record_evaluation(done - 1, figures)
+            return result
+
+        if start and team.from_leader(lambda: log and log.lacks_evaluation()):
+            latest = evaluate_if_due(start)
         for iteration in progress:
             started, policy.network.tokens_run = perf_counter(), 0
             tasks = [derive_seed("training", config.seed, iteration, index) for index in range(config.groups)]
@@ -112,10 +132,8 @@ def _reinforce(
                 line |= monitor.rollout_metrics(groups, descriptor) | monitor.advantage_sizes(terms)
                 line |= monitor.timings(started, played, estimated, updated)
                 line |= monitor.work_metrics(line, team.total(Counter(run=policy.network.tokens_run))["run"], config)
-                is_due = config.eval_every and (iteration + 1) % config.eval_every == 0
-                if latest := evaluate(policy, config, environments, team) if is_due else None:
-                    line |= monitor.evaluation_metrics(latest.figures, descriptor, perf_counter() - updated)
                 if log:
                     log.record(line, groups)
+            latest = evaluate_if_due(iteration + 1)
             progress.set_postfix({name: f"{line[name] or 0:.3f}" for name in ("success", "diversity")}, refresh=False)
     return latest

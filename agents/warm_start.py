@@ -14,7 +14,7 @@ from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.optimizer import Optimizer
 from tjpo_gym.agents.policy import Choice, LanguagePolicy
 from tjpo_gym.agents.team import Team
-from tjpo_gym.conventions import format_reply
+from tjpo_gym.conventions import format_reply, listed_actions
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.players import Expert, random_player
@@ -96,7 +96,7 @@ def _examples_in(episode: Episode) -> Iterator[Example]:
     for prompt, info in decision_points(episode):
         # In a lost episode a slip may have left no way to win, and then the advice means nothing.
         advice = info.get("expert_action") if episode.success else None
-        yield Example(prompt, tuple(info.get("admissible_actions", ())), advice)
+        yield Example(prompt, listed_actions(info), advice)
 
 
 def _shuffled_forever(choices: list[Choice], rng: np.random.Generator) -> Iterator[Choice]:

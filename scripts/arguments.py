@@ -1,14 +1,19 @@
-"""Flags of the form `--env-kwargs NAME=VALUE ...`, for every subcommand."""
+"""Reads flags as people type them, for every subcommand: `--env-kwargs NAME=VALUE ...`, switches and line breaks."""
 
 import ast
+import json
+import os
+import re
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, get_type_hints
 
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from tjpo_gym.errors import InputError
+from tjpo_gym.errors import InputError, require_choice
 
 REGISTRY = ConstructorRegistry()
+_WORDS = {"true": True, "false": False, "null": None}
 
 
 class Typed(dict[str, Any]):
@@ -20,11 +25,28 @@ def flags_in(arguments: Sequence[str]) -> list[str]:
     return [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
 
 
-def refuse_repeats(arguments: Sequence[str]) -> None:
+def with_line_breaks(text: str) -> str:
+    r"""A shell passes `\n` on as two characters. `\\n` keeps them."""
+    return re.sub(r"\\(\\?)n", lambda found: r"\n" if found[1] else "\n", text)
+
+
+def normalized(arguments: Sequence[str], options: type) -> list[str]:
+    """Write `--switch=false` and `--switch false` as tyro takes them, and refuse a flag that it would misread."""
     for name in ("env_kwargs", "eval_env_kwargs"):
         if flags_in(arguments).count(name) > 1:  # tyro would keep only the last.
             flag = "--" + name.replace("_", "-")
             raise InputError(f"{flag} is given twice; put all of its values after one, as in {flag} a=1 b=2.")
+    switches = [name.replace("_", "-") for name, hint in get_type_hints(options).items() if hint is bool]
+    result, pending = [], list(arguments)
+    while pending:
+        flag, equals, value = (word := pending.pop(0)).partition("=")
+        if flag.startswith("--") and (name := flag[2:].replace("_", "-")) in switches:
+            if not equals:
+                value = pending.pop(0) if pending and pending[0].lower() in ("true", "false") else "true"
+            require_choice(flag, value.lower(), ("true", "false"))
+            word = f"--{name}" if value.lower() == "true" else f"--no-{name}"
+        result.append(word)
+    return result
 
 
 @REGISTRY.primitive_rule
@@ -44,9 +66,16 @@ def _name_and_value(pair: str) -> tuple[str, Any]:
     name, equals, text = pair.partition("=")
     if not name or not equals:
         raise ValueError(f"expected NAME=VALUE, got {pair!r}")
-    try:
-        return name, ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        # The shell has taken the quotes off the words of a list.
-        is_list = text.startswith("[") and text.endswith("]")
-        return name, [word.strip() for word in text[1:-1].split(",")] if is_list else text
+    return name, _value(text)
+
+
+def _value(text: str) -> Any:
+    for parse in (ast.literal_eval, lambda text: _WORDS[text.lower()]):
+        with suppress(ValueError, SyntaxError, KeyError):
+            return parse(text)
+    if text.startswith(("[", "{")):
+        with suppress(ValueError):
+            return json.loads(text)
+    if text.startswith("[") and text.endswith("]"):  # The shell has taken the quotes off the words of a list.
+        return [_WORDS.get(word.strip().lower(), word.strip()) for word in text[1:-1].split(",")]
+    return text if os.sep == "\\" else with_line_breaks(text)  # On Windows, it is likelier to be a path.

@@ -1,5 +1,6 @@
 """Play a few random episodes of an environment, and say what would go wrong in training."""
 
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ import tyro
 
 from tjpo_gym.errors import InputError
 from tjpo_gym.registry import make_by_id
-from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
+from tjpo_gym.scripts.arguments import REGISTRY, normalized
+from tjpo_gym.text import printable
 
 
 @dataclass(frozen=True)
@@ -26,19 +28,18 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    refuse_repeats(arguments)
-    options = tyro.cli(Options, prog="tjpo check", args=arguments, registry=REGISTRY)
+    options = tyro.cli(Options, prog="tjpo check", args=normalized(arguments, Options), registry=REGISTRY)
     from tjpo_gym.checker import check  # Late, as --help should not wait for SciPy.
 
     failures = 0
     try:
         for level, text, fix in check(partial(make_by_id, options.env, options.env_kwargs), options.descriptor):
-            print(f"{level:5} {text}" + (f"\n      Fix: {fix}." if fix else ""), flush=True)
+            print(printable(f"{level:5} {text}" + (f"\n      Fix: {fix}." if fix else "")), flush=True)
             failures += level == "FAIL"
     except InputError:
         raise
     except Exception as error:
-        traceback.print_exception(error)
+        print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         print(
             f"FAIL  {error!r} was raised\n      Fix: mend your last line in the traceback, or what that step returns."
         )

@@ -10,7 +10,7 @@ import tyro
 from tjpo_gym.agents import TrainConfig, run_folder
 from tjpo_gym.agents.stored_evaluation import write_evaluation
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
+from tjpo_gym.scripts.arguments import REGISTRY, normalized
 from tjpo_gym.scripts.presets import PRESETS
 
 
@@ -47,7 +47,7 @@ class Options:
     max_reply_tokens: int | None = None
     """A free-text reply is cut off here."""
     temperature: float | None = None
-    """The sampling temperature."""
+    """The sampling temperature. 0 takes the likeliest token."""
     presence_penalty: float | None = None
     """Taken off the logit of a token that the reply already has."""
     repetition_penalty: float | None = None
@@ -60,6 +60,12 @@ class Options:
     """Run the model's own Python code."""
     workers: int | None = None
     """Processes for the environments."""
+    worker_timeout: float | None = None
+    """Seconds after which a worker that is still in one reset or step counts as hung."""
+    max_envs: int | None = None
+    """The most environments that are open at once."""
+    max_prompt_tokens: int | None = None
+    """A longer prompt loses its oldest history, and then its middle."""
     token_budget: int | None = None
     """Tokens in one forward pass."""
     decode_batch_size: int | None = None
@@ -75,6 +81,9 @@ _SAME_NAME = (
     "precision",
     "trust_remote_code",
     "workers",
+    "worker_timeout",
+    "max_envs",
+    "max_prompt_tokens",
     "token_budget",
     "decode_batch_size",
 )
@@ -82,8 +91,7 @@ _PREFIXED = ("split", "tasks", "rollouts", "temperature", "presence_penalty", "r
 
 
 def main(arguments: Sequence[str]) -> None:
-    refuse_repeats(arguments)
-    options = tyro.cli(Options, prog="tjpo eval", args=arguments, registry=REGISTRY)
+    options = tyro.cli(Options, prog="tjpo eval", args=normalized(arguments, Options), registry=REGISTRY)
     _check_available(options.out, options.overwrite)
     run, name = Path(options.player), options.player
     if run.absolute().parent.name == run_folder.CHECKPOINTS:
@@ -101,6 +109,8 @@ def main(arguments: Sequence[str]) -> None:
     from tjpo_gym.scripts.summary import finish
 
     environments = Environments(config, None, None, intervention=options.intervention)
+    if training and training.get("made_env_in_python"):
+        environments.held_out = False  # Nothing says which tasks that environment trained on.
     figures, groups = evaluation.evaluate_by_name(name, config, environments)
     about = {"method": training["method"] if training else name, "model": name, "training": training}
     about |= evaluation.conditions(config, environments, groups)
@@ -110,14 +120,14 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _check_available(folder: Path | None, overwrite: bool) -> None:
-    if folder is None or run_folder.is_free(folder):
+    if folder is None or not (taken := run_folder.names_taken(folder)):
         return
     if run_folder.holds_run(folder):
         raise InputError(
             f"{folder} holds a run with its own evaluation; give --out another folder, such as one inside."
         )
     if not (folder / run_folder.EVALUATION).is_file():
-        raise InputError(f"{folder} is not empty and holds no evaluation; give --out a new or empty folder.")
+        raise InputError(f"{folder} holds no evaluation, but has a {taken[0]}; give --out another folder.")
     if not overwrite:
         raise InputError(f"{folder} already holds an evaluation; give --out another folder, or pass --overwrite.")
 
@@ -127,9 +137,15 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
         require_choice("the preset", options.preset, PRESETS)
         base = PRESETS[options.preset][1]
     elif training:
-        if training.get("made_env_in_python") and not options.env:
-            raise InputError(f"{options.player} was trained on an environment made in Python; name its id with --env.")
         base = run_folder.as_train_config(training)
+        if training.get("made_env_in_python"):
+            if not options.env:
+                raise InputError(
+                    f"{options.player} was trained on an environment made in Python; register that with Gymnasium, "
+                    "and give its id as --env module:Name-v0 and its arguments as --env-kwargs."
+                )
+            # Its settings for an environment never acted, and the descriptor may have been that environment's own.
+            base = replace(base, env=options.env, env_kwargs={}, eval_env_kwargs={}, eval_split=None, descriptor=None)
     else:
         base = TrainConfig(env=tyro.MISSING)
     if options.env and options.env != base.env:
@@ -141,8 +157,10 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
     changes = {name: getattr(options, name) for name in _SAME_NAME}
     changes |= {f"eval_{name}": getattr(options, name) for name in _PREFIXED}
     changes = {name: value for name, value in changes.items() if value is not None}
+    if options.player in ("expert", "random"):  # They give the commands as they are, with no thought.
+        changes |= {"require_thought": False, "lowercase_commands": False}
     given = options.env_kwargs | ({"split": options.split} if options.split else {})
     # Unless the run was trained on it, the arguments may be ones that the environment cannot be made without.
-    is_known = training and training["env"] == base.env
+    is_known = training and training["env"] == base.env and not training.get("made_env_in_python")
     shared = base.env_kwargs | {name: value for name, value in given.items() if name != "split" and not is_known}
     return replace(base, env_kwargs=shared, eval_env_kwargs=base.eval_env_kwargs | given, diversity_weight=0, **changes)

@@ -1,5 +1,6 @@
 """The entry point of the `tjpo` command."""
 
+import io
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 
 from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
 from tjpo_gym.scripts import check, evaluate, play, report, train
+from tjpo_gym.text import printable
 
 _SUBCOMMANDS = {"train": train, "eval": evaluate, "report": report, "check": check, "play": play}
 _USAGE_ERROR, _SIGNALLED = 2, 128
@@ -16,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     sys.path.append("")  # So that `--env module:Name-v0` finds a module in the current folder.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it holds few characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name in ("-h", "--help"):
             print("usage: tjpo COMMAND [--help]\n")
@@ -25,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             require_choice("the command", name, _SUBCOMMANDS)
             return _SUBCOMMANDS[name].main(rest) or 0
     except (InputError, NotFiniteError, WorkerError) as error:
-        print(f"tjpo: {error}", file=sys.stderr)
+        print(printable(f"tjpo: {error}"), file=sys.stderr)
         return _USAGE_ERROR
     except KeyboardInterrupt as stop:
         print("tjpo: interrupted.", *getattr(stop, "__notes__", ()), file=sys.stderr)

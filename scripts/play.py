@@ -7,14 +7,15 @@ from typing import Any
 
 import tyro
 
-from tjpo_gym.conventions import is_success, optional_attribute, require_task
-from tjpo_gym.descriptor_names import find_descriptors
+from tjpo_gym.conventions import is_success, listed_actions, optional_attribute, require_task
+from tjpo_gym.descriptor_names import find_descriptors, own_descriptors
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
-from tjpo_gym.probe import limited
+from tjpo_gym.probe import limited, random_groups
 from tjpo_gym.records import Info
 from tjpo_gym.registry import make_by_id
-from tjpo_gym.scripts.arguments import REGISTRY, refuse_repeats
+from tjpo_gym.scripts.arguments import REGISTRY, normalized
+from tjpo_gym.text import printable
 from tjpo_gym.wrappers import DescriptorFeatures
 
 _AXES_SHOWN = 8
@@ -37,40 +38,43 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> None:
-    refuse_repeats(arguments)
-    options = tyro.cli(Options, prog="tjpo play", args=arguments, registry=REGISTRY)
+    options = tyro.cli(Options, prog="tjpo play", args=normalized(arguments, Options), registry=REGISTRY)
     require_integer("seed", options.seed, 0)
     make_env = partial(make_by_id, options.env, options.env_kwargs)
     with make_env() as bare:
-        _, descriptors = find_descriptors(bare, make_env, options.descriptor)
+        _, descriptors = find_descriptors(own_descriptors(bare), partial(random_groups, make_env), options.descriptor)
         env = DescriptorFeatures(limited(bare), descriptors)
         observation, info = env.reset(
             seed=options.seed, options={"task_id": options.task_id} if options.task_id else None
         )
         if options.task_id:
             require_task(options.task_id, observation, info)
-        print(*filter(None, [optional_attribute(env, "rules"), info.get("task"), f"\n{observation}"]), sep="\n")
+        _show(*filter(None, [optional_attribute(env, "rules"), info.get("task"), f"\n{observation}"]), sep="\n")
         steps, total, terminated, truncated = 0, 0.0, False, False
         while not (terminated or truncated):
             try:
-                command = _ask(tuple(info.get("admissible_actions", ())))
+                command = _ask(listed_actions(info))
             except EOFError:
                 print()
                 return
             observation, reward, terminated, truncated, info = env.step(command)
             steps, total = steps + 1, total + float(reward)
-            print(
+            _show(
                 f"\n{observation}\nReward {float(reward):g}" + ("" if info.get("action_valid", True) else " (invalid)")
             )
             _show_descriptors(descriptors, info)
-        outcome = "Solved" if is_success(float(reward), terminated, truncated, info) else "Not solved"
+        outcome = "Solved" if is_success(float(reward), terminated, info) else "Not solved"
         print(f"{outcome} after {steps} steps, with a return of {total:g}.")
+
+
+def _show(*texts: object, sep: str = " ") -> None:
+    print(*map(printable, texts), sep=sep)
 
 
 def _ask(commands: Sequence[str]) -> str:
     # Where the commands are themselves numbers, a number must mean only itself.
     numbered = {} if any(map(str.isdecimal, commands)) else {str(n): c for n, c in enumerate(commands, start=1)}
-    print(*([f"[{number}] {command}" for number, command in numbered.items()] or commands), sep="  ")
+    _show(*([f"[{number}] {command}" for number, command in numbered.items()] or commands), sep="  ")
     typed = ""
     while not typed:
         typed = input("> ").strip()
@@ -83,4 +87,4 @@ def _show_descriptors(descriptors: Mapping[str, Descriptor], info: Info) -> None
         # The axes that this step moved come first, marked with a star.
         ranked = sorted((axis for axis in axes if axis[1] or axis[2]), key=lambda axis: (not axis[2], -abs(axis[1])))
         shown = [f"{label} {value:.2f}{'*' * bool(moved)}" for label, value, moved in ranked[:_AXES_SHOWN]]
-        print(f"  {name}: {'  '.join(shown) or 'nothing yet'}")
+        _show(f"  {name}: {'  '.join(shown) or 'nothing yet'}")

@@ -32,6 +32,9 @@ _RECIPE = TrainConfig(
     checkpoint_every=5,
 )
 
+# Lower case and a required thought would break tool calls, so only the two games get its rules for replies.
+_GAME_RECIPE = replace(_RECIPE, penalize_rejected=False, require_thought=True, lowercase_commands=True)
+
 PRESETS = {
     "sokoban-tiny": (
         "A tiny transformer on 6 x 6 Sokoban: minutes on a CPU, no download. "
@@ -117,18 +120,19 @@ PRESETS = {
     "sokoban-llm": (
         "GiGPO's recipe for Sokoban: Qwen2.5-1.5B-Instruct thinks and acts in free text. It needs a GPU.",
         replace(
-            _RECIPE,
+            _GAME_RECIPE,
             env="tjpo_gym/Sokoban-v0",
             eval_split="test",
             descriptor="direction",
             normalize="mean",
+            no_action_cost=0.1,
             groups=32,
             minibatch_size=64,
         ),
     ),
     "alfworld-llm": (
         "The same for ALFWorld.",
-        replace(_RECIPE, env="tjpo_gym/ALFWorld-v0", eval_split="valid_unseen", descriptor="location"),
+        replace(_GAME_RECIPE, env="tjpo_gym/ALFWorld-v0", eval_split="valid_seen", descriptor="location"),
     ),
     "llm": ("The same for the environment that --env names.", _RECIPE),
 }

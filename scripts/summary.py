@@ -11,11 +11,12 @@ from tjpo_gym.agents.stored_evaluation import read_evaluation, read_groups
 from tjpo_gym.records import Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page.build import write_report
+from tjpo_gym.text import printable
 
 
 def finish(folder: Path) -> None:
     write_report([folder], folder / run_folder.REPORT)
-    print(describe_run(folder))
+    print(printable(describe_run(folder)))
 
 
 def describe_run(folder: Path) -> str:

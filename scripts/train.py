@@ -13,8 +13,10 @@ from tjpo_gym import agents
 from tjpo_gym.agents import TrainConfig, run_folder
 from tjpo_gym.agents.launch import is_leader
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, refuse_repeats
+from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, normalized, with_line_breaks
 from tjpo_gym.scripts.presets import PRESETS
+
+_OF_THE_GAME = ("descriptor", "eval_split", "lowercase_commands", "no_action_cost")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -33,7 +35,7 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
     name = arguments[0] if arguments and not arguments[0].startswith("-") else None
     if name:
         require_choice("the preset", name, PRESETS)
-    refuse_repeats(arguments)
+    arguments = normalized(arguments, TrainConfig)
     if "resume" in flags_in(arguments):
         finder = argparse.ArgumentParser("tjpo train", add_help=False, allow_abbrev=False)
         finder.add_argument("--out", type=Path)
@@ -45,7 +47,8 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
     config = tyro.extras.overridable_config_cli(
         PRESETS, prog="tjpo train", description=__doc__, args=arguments, registry=REGISTRY
     )
-    return _fitted_to_the_environment(replace(config, preset=name), PRESETS[arguments[0]][1], flags_in(arguments))
+    config = replace(config, preset=name, prompt=config.prompt and with_line_breaks(config.prompt))
+    return _fitted_to_the_environment(config, PRESETS[arguments[0]][1], flags_in(arguments))
 
 
 def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainConfig:
@@ -55,6 +58,7 @@ def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainCon
     return replace(
         config,
         preset=preset or stored.preset,
+        prompt=stored.prompt if config.prompt == stored.prompt else config.prompt and with_line_breaks(config.prompt),
         env_kwargs=stored.env_kwargs | config.env_kwargs,
         eval_env_kwargs=stored.eval_env_kwargs | config.eval_env_kwargs,
     )
@@ -66,7 +70,7 @@ def _fitted_to_the_environment(config: TrainConfig, preset: TrainConfig, typed: 
         dict(values) if isinstance(values, Typed) else {} for values in (config.env_kwargs, config.eval_env_kwargs)
     )
     if config.env != preset.env:  # What the preset says of its own game does not hold for another.
-        untold: dict[str, Any] = {name: None for name in ("descriptor", "eval_split") if name not in typed}
+        untold: dict[str, Any] = {name: getattr(TrainConfig, name) for name in _OF_THE_GAME if name not in typed}
         return replace(config, env_kwargs=given, eval_env_kwargs=given_for_eval, **untold)
     kept_for_eval = {name: value for name, value in preset.eval_env_kwargs.items() if name not in given}
     return replace(config, env_kwargs=preset.env_kwargs | given, eval_env_kwargs=kept_for_eval | given_for_eval)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tjpo_gym.advantages import gigpo, grpo, tjpo
+from tjpo_gym.advantages import episode_term, gigpo, grpo, step_term, tjpo
 from tjpo_gym.diversity import Determinantal, Pairwise
 
 steps = st.tuples(st.sampled_from([-1.1, -0.1, 0.9, 10.9]), st.sampled_from("abcd"))
@@ -108,6 +108,29 @@ def test_ties_give_exactly_zero(rewards, point, count, settings, functional):
 def test_ties_up_to_rounding_give_exactly_zero(functional):
     assert not np.any(grpo([[0.1, 0.2, 0.3], [0.3, 0.2, 0.1]]))
     assert not np.any(credit_only([[0.1, 0.9]] * 4 + [[0.7, 0.3]] * 4, functional=functional))
+
+
+@pytest.mark.parametrize("ways", [([10.1] * 3, [30.3]), ([1000.1, -1000], [0.1]), ([0.1] * 50, [5])])
+def test_totals_that_differ_by_float32_rounding_are_a_tie(ways):
+    rewards = [np.float32(steps) for steps in ways]
+    assert len({float(steps.sum(dtype=np.float64)) for steps in rewards}) == 2
+    anchors = [["start", *((index, time) for time in range(1, len(steps)))] for index, steps in enumerate(rewards)]
+    assert not np.concatenate(gigpo(rewards, anchors, gamma=1)).any()
+
+
+def test_a_small_real_difference_is_no_tie():
+    assert np.concatenate(grpo([[30.3], [30.3001]], normalize="mean")) == pytest.approx([-5e-5, 5e-5])
+
+
+def test_a_penalty_falls_on_its_own_step_by_hand():
+    rewards, penalties = [[0, 0, 4], [0]], [[0, 1, 0], [0]]
+    # Scores 4, 3, 4 and 0. By steps their mean is 11/4; by episodes it is (11/3 + 0) / 2.
+    for stats, mean in (("steps", 11 / 4), ("episodes", 11 / 6)):
+        term = episode_term(rewards, normalize="mean", episode_stats=stats, penalties=penalties)
+        assert np.concatenate(term) == pytest.approx(np.array([4, 3, 4, 0]) - mean)
+    # Returns 1, 2 - 1, 4 and 0: the first step does not pay for the second.
+    term = step_term(rewards, ["aaa", "a"], gamma=0.5, weight=1, normalize="mean", penalties=penalties)
+    assert np.concatenate(term) == pytest.approx(np.array([1, 1, 4, 0]) - 1.5)
 
 
 def test_an_ineligible_episode_gets_nothing_and_changes_nothing():

@@ -53,7 +53,7 @@ def test_episodes_are_what_a_lone_environment_gives():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"workers": 1}, {"workers": 3}, {"max_groups": 2}, {"max_groups": 1, "workers": 2}]
+    "settings", [{"workers": 1}, {"workers": 3}, {"max_groups": 2}, {"max_groups": 1, "workers": 2}, {"max_envs": 3}]
 )
 def test_results_do_not_depend_on_workers_or_batch(settings):
     expected = contents(collect(full_stack, random_player, range(5)))
@@ -190,6 +190,19 @@ def test_a_worker_that_dies_or_hangs_is_an_error_that_names_the_task_and_leaves_
     with pytest.raises(RuntimeError, match=rf"{fate} at step 2 of task 'at 0 of 2', which reset\(seed=1\) starts"):
         GroupRunner(Fragile, workers=2, timeout=1).collect(policy, [0, 1, 2])
     assert not multiprocessing.active_children()
+
+
+def test_an_environment_that_fails_to_close_leaves_no_other_open():
+    closed = []
+
+    class Stuck(Walk):
+        def close(self):
+            closed.append(self)
+            raise OSError("stuck")
+
+    with pytest.raises(OSError, match="stuck"):
+        collect(Stuck, always("forward"), [0])
+    assert len(set(closed)) == 8
 
 
 def test_many_slow_steps_are_no_hang():

@@ -17,7 +17,7 @@ def test_both_sides_play_the_same_valid_episodes_and_get_the_same_gradient(key, 
     monkeypatch.setenv("ALFWORLD_DATA", str(homes))
     monkeypatch.setattr(throughput, "QWEN_SHAPE", LLAMA_SHAPE | {"vocab_size": 900})
     config = throughput.workloads(throughput.Options(quick=True, device="cpu"))[key]
-    config = replace(config, learning_rate=1e-3, minibatch_size=None if key == "vs_trl" else 12)
+    config = replace(config, eval_split=None, learning_rate=1e-3, minibatch_size=None if key == "vs_trl" else 12)
     ours = Ours(*throughput.random_qwen(config), config)
     arguments = (*throughput.random_qwen(config), config)
     theirs = Trl(*arguments) if key == "vs_trl" else PlainLoop(*arguments, pass_tokens=600)

@@ -24,6 +24,8 @@ Normalize = Literal["mean", "mean_std"]
 EpisodeStats = Literal["episodes", "steps"]
 
 _TIE_TOLERANCE = 1e-8
+# Environments often pay in float32, whose rounding adds up over an episode's steps.
+_FLOAT32_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 _DEVIATION_FLOOR = 1e-6
 # Two episodes are equally far from each other, so it takes three for one to stand out.
 _FEWEST_FOR_CREDIT = 3
@@ -38,13 +40,7 @@ def grpo(
     >>> grpo([[0, 3], [1]], normalize="mean")
     [array([1., 1.]), array([-1.])]
     """
-    require_choice("normalize", normalize, ("mean", "mean_std"))
-    require_choice("episode_stats", episode_stats, ("episodes", "steps"))
-    episodes = _as_arrays(rewards)
-    totals = np.array([episode.sum() for episode in episodes])
-    lengths = [len(episode) for episode in episodes]
-    population = np.repeat(totals, lengths) if episode_stats == "steps" else totals
-    return _spread(_normalized(totals, population, normalize), lengths)
+    return episode_term(rewards, normalize=normalize, episode_stats=episode_stats)
 
 
 def gigpo(
@@ -86,7 +82,34 @@ def tjpo(
     )
 
 
-def step_term(rewards: Rewards, anchors: Anchors, *, gamma: float, weight: float, normalize: Normalize) -> Advantages:
+def episode_term(
+    rewards: Rewards, *, normalize: Normalize, episode_stats: EpisodeStats, penalties: Rewards | None = None
+) -> Advantages:
+    """Each episode's total reward, less the penalty of the step itself, normalised within the group."""
+    require_choice("normalize", normalize, ("mean", "mean_std"))
+    require_choice("episode_stats", episode_stats, ("episodes", "steps"))
+    episodes = _as_arrays(rewards)
+    totals, lengths = np.array([episode.sum() for episode in episodes]), [len(episode) for episode in episodes]
+    size = max((np.abs(episode).sum() for episode in episodes), default=0.0)
+    scores = np.repeat(totals, lengths) - _flat(penalties)
+    if episode_stats == "steps":
+        return _split(_normalized(scores, normalize, size), lengths)
+    if not np.any(_flat(penalties)):
+        return _spread(_normalized(totals, normalize, size), lengths)
+    # An episode's steps share its one count in the mean and the deviation.
+    return _split(_normalized(scores, normalize, size, 1 / np.repeat(lengths, lengths)), lengths)
+
+
+def step_term(
+    rewards: Rewards,
+    anchors: Anchors,
+    *,
+    gamma: float,
+    weight: float,
+    normalize: Normalize,
+    penalties: Rewards | None = None,
+) -> Advantages:
+    """Each step's discounted return, less its own penalty, normalised among the steps with the same anchor."""
     require_number("gamma", gamma, 0, 1)
     require_number("step_weight", weight, 0)
     episodes = _as_arrays(rewards)
@@ -97,11 +120,13 @@ def step_term(rewards: Rewards, anchors: Anchors, *, gamma: float, weight: float
     steps_by_anchor = defaultdict(list)
     for index, anchor in enumerate(anchor for keys in anchors for anchor in keys):
         steps_by_anchor[anchor].append(index)
-    returns = np.array([value for episode in episodes for value in _discounted_returns(episode, gamma)])
+    returns = _flat([_discounted_returns(episode, gamma) for episode in episodes]) - _flat(penalties)
+    sizes = _flat([_discounted_returns(np.abs(episode), gamma) for episode in episodes])
     term = np.zeros(len(returns))
     for steps in steps_by_anchor.values():
-        term[steps] = weight * _normalized(returns[steps], returns[steps], normalize)
-    return [term[end - length : end] for length, end in zip(lengths, accumulate(lengths), strict=True)]
+        if len(steps) > 1:
+            term[steps] = weight * _normalized(returns[steps], normalize, sizes[steps].max())
+    return _split(term, lengths)
 
 
 def diversity_term(
@@ -123,7 +148,7 @@ def diversity_term(
     term = np.zeros(len(lengths))
     if included.sum() >= _FEWEST_FOR_CREDIT:
         credit = functional.credit(points[included])
-        term[included] = weight * _normalized(credit, credit, "mean_std")
+        term[included] = weight * _normalized(credit, "mean_std", np.abs(credit).max())
     return _spread(term, lengths)
 
 
@@ -131,15 +156,23 @@ def add_terms(*terms: Advantages) -> Advantages:
     return [sum(parts[1:], start=parts[0]) for parts in zip(*terms, strict=True)]
 
 
-def _normalized(values: np.ndarray, population: np.ndarray, normalize: Normalize) -> np.ndarray:
-    if len(population) < 2:
-        return np.zeros(len(values))
-    low, high = population.min(), population.max()
+def _normalized(values: np.ndarray, normalize: Normalize, size: float, counts: np.ndarray | None = None) -> np.ndarray:
+    """Centre and scale `values`, which are sums of numbers whose magnitudes add up to at most `size`."""
+    count = len(values) if counts is None else round(counts.sum())
     # Rounding noise in a tie would otherwise be blown up to the size of a real advantage.
-    if high - low <= _TIE_TOLERANCE * max(1.0, abs(low), abs(high)):
+    if count < 2 or np.ptp(values) <= max(_TIE_TOLERANCE, _FLOAT32_ROUNDING * size):
         return np.zeros(len(values))
-    centred = values - population.mean()
-    return centred / (population.std(ddof=1) + _DEVIATION_FLOOR) if normalize == "mean_std" else centred
+    centred = values - np.average(values, weights=counts)
+    deviation = np.sqrt((centred**2 * (1 if counts is None else counts)).sum() / (count - 1))
+    return centred / (deviation + _DEVIATION_FLOOR) if normalize == "mean_std" else centred
+
+
+def _flat(by_episode: Rewards | None) -> np.ndarray:
+    return np.zeros(()) if by_episode is None else np.concatenate([[], *by_episode])
+
+
+def _split(values: np.ndarray, lengths: Sequence[int]) -> Advantages:
+    return [values[end - length : end] for length, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
 def _discounted_returns(rewards: np.ndarray, gamma: float) -> list[float]:

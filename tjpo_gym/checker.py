@@ -14,13 +14,12 @@ import gymnasium
 import numpy as np
 
 from tjpo_gym import probe
-from tjpo_gym.advantages import grpo
 from tjpo_gym.conventions import max_steps_of, optional_attribute, require_sayable, sketch_of, state_of, task_of
-from tjpo_gym.descriptor_names import find_descriptors
+from tjpo_gym.descriptor_names import find_descriptors, own_descriptors
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import InputError
 from tjpo_gym.hosts import EnvFactory, LocalHost
-from tjpo_gym.metrics import describe_all, summarize, total_reward
+from tjpo_gym.metrics import describe_all, is_tied, summarize
 from tjpo_gym.place import Place
 from tjpo_gym.players import ExpertAdvice
 from tjpo_gym.records import Episode, Group, Info, Reply, decision_points
@@ -67,7 +66,7 @@ def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Findi
         yield _batching(episodes)
         yield _anchors(groups)
         yield _signal(groups, max_steps_of(env))
-        chosen, descriptors = find_descriptors(env, make_env, descriptor)
+        chosen, descriptors = find_descriptors(own_descriptors(env), lambda: groups, descriptor)
         yield _descriptor(chosen, descriptors[chosen], groups)
         _evaluate(env, groups, descriptors)
 
@@ -236,7 +235,7 @@ def _signal(groups: Sequence[Group], max_steps: int) -> Finding:
     episodes = [episode for group in groups for episode in group.episodes]
     won = sum(episode.success for episode in episodes)
     text = f"a random player wins {won} of {len(episodes)} episodes of at most {max_steps} steps"
-    if won or any(np.any(grpo([[total_reward(episode)] for episode in group.episodes])) for group in groups):
+    if won or not all(map(is_tied, groups)):
         return Finding("ok", text)
     fix = "if training does not start, add easier tasks, rewards on the way, or expert_action() and a warm start"
     return Finding("WARN", f"{text}, and its returns are all tied", fix)

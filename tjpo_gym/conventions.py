@@ -13,7 +13,8 @@ from tjpo_gym.records import Episode, Info, Step
 
 ACTION_START, ACTION_END = "<action>", "</action>"
 DEFAULT_MAX_STEPS = 50
-WRAPPERS_KEYS = ("features", "descriptors", "anchor", "raw_observation")  # Of `info`. They can be made again.
+# The keys of `info` that the wrappers add, and that can be made again.
+WRAPPERS_KEYS = ("features", "descriptors", "anchor", "raw_observation", "action_penalty", "prompt_cut")
 
 _CHANGEABLE = (list, dict, set, np.ndarray)
 
@@ -91,16 +92,35 @@ def require_task(task_id: str, first_observation: Any, info: Info) -> None:
         )
 
 
-def is_success(reward: float, terminated: bool, truncated: bool, info: Info) -> bool:
-    return bool(info.get("is_success", terminated and not truncated and reward > 0))
+def is_success(reward: float, terminated: bool, info: Info) -> bool:
+    """Whether a step wins: by `info["is_success"]`, or else by ending the episode with a positive reward."""
+    return _flag(info, "is_success", terminated and reward > 0)
+
+
+def is_valid(info: Info) -> bool:
+    """Whether the environment accepted the last command."""
+    return _flag(info, "action_valid", True)
+
+
+def _flag(info: Info, key: str, default: bool) -> bool:
+    value = info.get(key, default)
+    # NaN and "false" would count as true.
+    if type(value) is not bool and value is not None and not (np.size(value) == 1 and value in (0, 1)):
+        raise InputError(f'info["{key}"] must be True, False, 1 or 0; the environment gave {value!r}.')
+    return bool(value)
+
+
+def listed_actions(info: Info) -> tuple[str, ...]:
+    """The admissible actions, or none where the environment lists none, as it may at the end of an episode."""
+    commands = info.get("admissible_actions")
+    return () if commands is None else tuple(commands)
 
 
 def admissible_actions(info: Info) -> tuple[str, ...]:
-    commands = tuple(info.get("admissible_actions", ()))
-    if not commands:
+    if not (commands := listed_actions(info)):
         raise InputError(
-            'this policy chooses among info["admissible_actions"], and the environment gave none; '
-            "put a tuple of the legal commands there in reset() and step()."
+            'this policy chooses among info["admissible_actions"], and the environment gave none; put a tuple of the '
+            "legal commands there in reset() and step(), and end the episode in a state that has none."
         )
     return commands
 

@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,9 +12,7 @@ import gymnasium
 from tjpo_gym.conventions import optional_attribute
 from tjpo_gym.descriptors import Descriptor, as_vector, locating_errors, require_descriptor
 from tjpo_gym.errors import InputError
-from tjpo_gym.hosts import EnvFactory
-from tjpo_gym.probe import random_groups
-from tjpo_gym.records import Episode
+from tjpo_gym.records import Episode, Group
 from tjpo_gym.templates import Commands, EpisodeFunction, Named, Transitions, Verbs, Visits
 
 _MOST_NAMED_AXES = 64
@@ -23,10 +21,12 @@ _MOST_VERBS_IN_PAIRS = 16
 Examples = Callable[[], Sequence[Episode]]  # Played only if they are needed.
 
 
-def find_descriptors(env: gymnasium.Env, make_env: EnvFactory, name: str | None) -> tuple[str, dict[str, Descriptor]]:
-    """The name of the chosen descriptor, and that one together with the environment's own."""
-    examples = cache(lambda: [episode for group in random_groups(make_env) for episode in group.episodes])
-    found = {key: _as_descriptor(key, value, examples) for key, value in own_descriptors(env).items()}
+def find_descriptors(
+    own: Mapping[str, Any], probe: Callable[[], Sequence[Group]], name: str | None
+) -> tuple[str, dict[str, Descriptor]]:
+    """The name of the chosen descriptor, and that one together with the environment's `own`."""
+    examples = cache(lambda: [episode for group in probe() for episode in group.episodes])
+    found = {key: _as_descriptor(key, value, examples) for key, value in own.items()}
     name = name or next(iter(found), None) or _default_template(examples())
     if name not in found:
         found[name] = _template(name, examples) or _as_descriptor(name, _imported(name, list(found)), examples)

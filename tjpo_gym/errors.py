@@ -14,7 +14,7 @@ class NotFiniteError(FloatingPointError):
 
 
 class WorkerError(RuntimeError):
-    """An environment worker died or hung, so there is no traceback of any use."""
+    """An environment exited, or its worker died or hung, so there is no traceback of any use."""
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import gymnasium
 
+from tjpo_gym.conventions import is_success, is_valid
 from tjpo_gym.errors import InputError
 from tjpo_gym.place import Place
 
@@ -17,7 +19,7 @@ Calls = dict[int, Any]  # By member: the keyword arguments of a reset, or an act
 class LocalHost:
     """Makes each member on first use, so that a large batch costs nothing until it is filled."""
 
-    def __init__(self, make_env: EnvFactory, announce: Callable[[Place], None] = lambda _: None) -> None:
+    def __init__(self, make_env: EnvFactory, announce: Callable[[object], None] = lambda _: None) -> None:
         self._make_env, self._announce = make_env, announce
         self._envs: dict[int, gymnasium.Env] = {}
         self._places: dict[int, Place] = {}
@@ -31,15 +33,16 @@ class LocalHost:
         return {member: call(member, argument) for member, argument in calls.items()}
 
     def close(self) -> None:
-        while self._envs:
-            self._envs.popitem()[1].close()
+        with ExitStack() as closing:  # One that fails to close does not keep the others open.
+            while self._envs:
+                closing.callback(self._close_one, self._envs.popitem()[1])
 
     def reset(self, member: int, arguments: dict[str, Any]) -> tuple:
         place = self._places[member] = Place(arguments)
         self._announce(place)
-        if member not in self._envs:
-            self._envs[member] = self._make_new()
         with place:
+            if member not in self._envs:
+                self._envs[member] = self._make_new()
             place.start = observation, info = self._envs[member].reset(**arguments)
         return observation, info
 
@@ -50,8 +53,13 @@ class LocalHost:
         with place:
             result = self._envs[member].step(action)
             if not math.isfinite(result[1]):
-                raise InputError(f"a reward must be finite; the environment gave {result[1]} {place}.")
+                raise InputError(f"a reward must be finite; the environment gave {result[1]}.")
+            is_success(float(result[1]), result[2], result[4]), is_valid(result[4])  # Here, a wrong flag gets its step.
         return result
+
+    def _close_one(self, env: gymnasium.Env) -> None:
+        self._announce("while it closed")
+        env.close()
 
     def _make_new(self) -> gymnasium.Env:
         env = self._make_env()

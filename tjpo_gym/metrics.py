@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tjpo_gym.advantages import grpo
 from tjpo_gym.conventions import as_the_environment_saw
 from tjpo_gym.descriptors import Descriptor, describe
 from tjpo_gym.diversity import Determinantal, Pairwise
@@ -106,6 +107,11 @@ def describe_all(name: str, descriptor: Descriptor, episodes: Iterable[Episode])
 
 def total_reward(episode: Episode) -> float:
     return sum(step.reward for step in episode.steps)
+
+
+def is_tied(group: Group) -> bool:
+    """Whether all episodes got the same return, up to rounding."""
+    return not any(map(np.any, grpo([[step.reward for step in episode.steps] for episode in group.episodes])))
 
 
 def successes_by_task(groups: Sequence[Group]) -> list[list[Episode]]:

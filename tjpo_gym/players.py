@@ -6,13 +6,14 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.conventions import admissible_actions, format_reply
+from tjpo_gym.conventions import admissible_actions, format_reply, listed_actions
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info, Reply, Turn
+from tjpo_gym.runner import map_turns
 
 
 def random_player(turns: Sequence[Turn]) -> list[Reply]:
-    return [Reply(format_reply(_random_command(turn))) for turn in turns]
+    return [Reply(format_reply(command)) for command in map_turns(_random_command, turns)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class Expert:
         return [Reply(format_reply(self._command(turn))) for turn in turns]
 
     def _command(self, turn: Turn) -> str:
-        slips = turn.rng.random() < self.noise and "admissible_actions" in turn.info
+        slips = turn.rng.random() < self.noise and listed_actions(turn.info)
         return _random_command(turn) if slips else turn.info["expert_action"]
 
 

@@ -19,11 +19,11 @@ TASKS, ROLLOUTS = 8, 4
 SEEDS = tuple(derive_seed("probe", index) for index in range(TASKS))
 
 
-def random_groups(make_env: EnvFactory) -> list[Group]:
+def random_groups(make_env: EnvFactory, *, max_envs: int = ROLLOUTS, **runner_options: Any) -> list[Group]:
     """The same in every run, so that the axes which they give a template are too."""
     with make_env() as env:
         player = partial(_random_replies, deepcopy(env.action_space))
-    with GroupRunner(lambda: limited(make_env()), group_size=ROLLOUTS) as runner:
+    with GroupRunner(lambda: limited(make_env()), group_size=ROLLOUTS, max_envs=max_envs, **runner_options) as runner:
         return runner.collect(player, SEEDS)
 
 

@@ -2,12 +2,16 @@
 
 import inspect
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from tjpo_gym.errors import InputError, require_choice, require_integer
+
+_WORDS_FOR_NO = ("no", "off", "n", "false", "none")
 
 
 def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
@@ -29,16 +33,34 @@ def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
     except TypeError:
         _check_argument_names(env_id, kwargs)
         raise
-    for name in ("observation_space", "action_space"):
-        if not hasattr(env, name):
-            raise InputError(f"environment {env_id!r} has no {name}; set it to tjpo_gym.spaces.String().")
+    with closed_on_error(env):
+        for name in ("observation_space", "action_space"):
+            if not hasattr(env, name):
+                raise InputError(f"environment {env_id!r} has no {name}; set it to tjpo_gym.spaces.String().")
+        for name, value in kwargs.items():
+            says_no = isinstance(value, str) and value.lower() in _WORDS_FOR_NO
+            if says_no and isinstance(getattr(_parameters(env_id).get(name), "default", None), bool):
+                raise InputError(f"the argument {name} of {env_id} is the string {value!r}, which is true; give False.")
     return env
 
 
-def _check_argument_names(env_id: str, kwargs: dict[str, Any]) -> None:
+@contextmanager
+def closed_on_error(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    """Close the environment if it cannot be checked or wrapped, since nobody else will get hold of it."""
+    try:
+        yield env
+    except BaseException:
+        env.close()
+        raise
+
+
+def _parameters(env_id: str) -> Mapping[str, inspect.Parameter]:
     entry_point: Any = gymnasium.spec(env_id.rpartition(":")[2]).entry_point
-    creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    parameters = inspect.signature(creator).parameters
+    return inspect.signature(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point).parameters
+
+
+def _check_argument_names(env_id: str, kwargs: dict[str, Any]) -> None:
+    parameters = _parameters(env_id)
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in kwargs:
             require_choice(f"an argument of {env_id}", name, parameters)

@@ -57,7 +57,7 @@ class _SharedStrings(Sequence[str]):
             return tuple(self)[index]
         buffer = self._buffers[index]
         length = int.from_bytes(buffer[:_HEADER_BYTES])
-        return buffer[_HEADER_BYTES : _HEADER_BYTES + length].decode()
+        return buffer[_HEADER_BYTES : _HEADER_BYTES + length].decode(errors="surrogatepass")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> tuple[str, ...]:
         return tuple(self)
@@ -75,7 +75,7 @@ def _view_buffers(space: String, shared_memory: list[Any], n: int = 1) -> _Share
 
 @vector_utils.write_to_shared_memory.register(String)
 def _write_buffer(space: String, index: int, value: str, shared_memory: list[Any]) -> None:
-    data = value.encode()
+    data = value.encode(errors="surrogatepass")
     if len(data) > SHARED_BYTES:
         raise InputError(
             f"an observation of {len(data)} bytes exceeds the {SHARED_BYTES} that shared memory holds; "

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from tjpo_gym.conventions import snapshot
 from tjpo_gym.hosts import Calls, EnvFactory, LocalHost, Method
@@ -20,16 +20,13 @@ class LockstepVectorEnv(VectorEnv):
     A finished member is frozen until the next reset: it ignores its action, repeats its observation and flags, and
     pays nothing. Each member's `info` comes back whole in `infos["member"]`, with the usual mask in
     `infos["_member"]`, because Gymnasium's batching casts every value to the type of the first member's.
+    It has no spaces, since reading them would take an environment outside the workers.
     """
 
     def __init__(
-        self, make_env: EnvFactory, *, groups: int, group_size: int, workers: int, timeout: float = math.inf
+        self, make_env: EnvFactory, *, num_envs: int, group_size: int, workers: int, timeout: float = math.inf
     ) -> None:
-        with make_env() as env:
-            self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
-        self.num_envs = groups * group_size
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.num_envs = num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
         self._group_size = group_size
         self._hosts: Sequence[LocalHost | WorkerHost] = [WorkerHost(make_env, timeout) for _ in range(workers)] or [
@@ -56,8 +53,9 @@ class LockstepVectorEnv(VectorEnv):
         return tuple(self._observations), rewards, self._terminated.copy(), self._truncated.copy(), self._batch(infos)
 
     def close_extras(self, **kwargs: Any) -> None:
-        for host in self._hosts:
-            host.close()
+        with ExitStack() as closing:
+            for host in self._hosts:
+                closing.callback(host.close)
 
     def _call(self, method: Method, calls: Calls) -> dict[int, tuple]:
         shares: list[Calls] = [{} for _ in self._hosts]

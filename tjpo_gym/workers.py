@@ -15,7 +15,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from tjpo_gym.errors import WorkerError
 from tjpo_gym.hosts import Calls, EnvFactory, LocalHost, Method
 
-_SECONDS_TO_CLOSE, _SECONDS_BETWEEN_LOOKS = 2.0, 0.2
+_SECONDS_TO_CLOSE, _SECONDS_BETWEEN_LOOKS = 10.0, 0.2
 _PLACE_BYTES = 4096
 
 
@@ -75,9 +75,13 @@ class WorkerHost:
         return answer
 
     def close(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        """Give the worker time to finish its batch and to close each environment, and then end it."""
+        self._pulse("while it closed")
+        with contextlib.suppress(EOFError, OSError):
             self._pipe.send(None)
-        self._process.join(_SECONDS_TO_CLOSE)
+            while self._process.is_alive() and self._pulse.seconds < min(self._timeout, _SECONDS_TO_CLOSE):
+                if self._pipe in wait([self._pipe, self._process.sentinel], _SECONDS_BETWEEN_LOOKS):
+                    self._pipe.recv_bytes()  # An answer that nobody reads could block it.
         self._process.kill()
         self._process.join()
         self._pipe.close()
@@ -86,6 +90,8 @@ class WorkerHost:
 def _serve(make_env: EnvFactory, pipe: Connection, pulse: Pulse) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's handler.
+    # A daemon may not start processes. The parent still holds it for one, and so does not wait for it at its exit.
+    multiprocessing.current_process().daemon = False
     threading.Thread(target=_exit_with_the_parent, daemon=True).start()
     with contextlib.closing(LocalHost(make_env, pulse)) as host, contextlib.suppress(EOFError, ConnectionError):
         while request := pipe.recv():

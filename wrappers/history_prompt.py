@@ -8,10 +8,11 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.conventions import format_reply, optional_attribute
+from tjpo_gym.conventions import format_reply, is_valid, listed_actions, optional_attribute
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String
+from tjpo_gym.text import cut_middle
 
 _HEADINGS = {
     "rules": "",
@@ -33,7 +34,8 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
     the fields `{rules}`, `{task}`, `{history}`, `{observation}`, `{actions}` and `{info[KEY]}`.
 
     With `think`, the default prompt asks for a thought before the action. While `fits(prompt)` is false, the oldest
-    step of the history is left out; nothing else ever is.
+    step of the history is left out. If that is not enough, the middle of the observation is cut out, or else the
+    middle of the whole prompt. `info["prompt_cut"]` is then "observation" or "prompt", and otherwise empty.
 
     >>> env = HistoryPrompt(gymnasium.make("tjpo_gym/Sokoban-v0"), template="{task} Choose from {actions}.")
     >>> env.reset(seed=0)[0]
@@ -76,31 +78,37 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         self._observation, info = self.env.reset(seed=seed, options=options)
         self._task = ""
         self._recent.clear()
-        return self._prompt(info), info | {"raw_observation": self._observation}
+        return self._with_prompt(info)
 
     def step(self, action: Any) -> tuple[str, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        remark = "" if info.get("action_valid", True) else " (invalid)"
+        remark = "" if is_valid(info) else " (invalid)"
         self._recent.append(f"{self._observation}\nAction: {info.get('action', action)}".rstrip() + remark)
         self._observation = observation
-        return self._prompt(info), reward, terminated, truncated, info | {"raw_observation": observation}
+        prompt, info = self._with_prompt(info)
+        return prompt, reward, terminated, truncated, info
 
-    def _prompt(self, info: Info) -> str:
+    def _with_prompt(self, info: Info) -> tuple[str, Info]:
         self._task = info.get("task", self._task)
-        recent = list(self._recent)
-        prompt = self._fill(info, recent)
-        while recent and self._fits and not self._fits(prompt):
-            del recent[0]
-            prompt = self._fill(info, recent)
-        return prompt
+        prompt, cut = self._fitted(info, str(self._observation))
+        return prompt, info | {"raw_observation": self._observation, "prompt_cut": cut}
 
-    def _fill(self, info: Info, recent: Sequence[str]) -> str:
+    def _fitted(self, info: Info, observation: str) -> tuple[str, str]:
+        recent, fits = list(self._recent), self._fits or (lambda prompt: True)
+        for oldest in range(len(recent) + 1):
+            if fits(prompt := self._fill(info, recent[oldest:], observation)):
+                return prompt, ""
+        if shorter := cut_middle(observation, lambda text: fits(self._fill(info, (), text))):
+            return self._fill(info, (), shorter), "observation"
+        return (shorter, "prompt") if (shorter := cut_middle(prompt, fits)) else (prompt, "")
+
+    def _fill(self, info: Info, recent: Sequence[str], observation: str) -> str:
         fields = {
             "rules": str(self._rules),
             "task": self._task,
             "history": "\n".join(recent),
-            "observation": str(self._observation),
-            "actions": ", ".join(info.get("admissible_actions", ())),
+            "observation": observation,
+            "actions": ", ".join(listed_actions(info)),
         }
         if self._template is None:
             return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), self._request])

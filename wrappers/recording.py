@@ -23,7 +23,7 @@ class Recording(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._steps.append(Step(_kept(observation), _kept(action), float(reward), self._kept_info(info)))
-        self._success = is_success(float(reward), terminated, truncated, info)
+        self._success = is_success(float(reward), terminated, info)
         return observation, reward, terminated, truncated, info
 
     def _kept_info(self, info: Info) -> Info:

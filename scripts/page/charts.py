@@ -1,6 +1,7 @@
 """The report's charts, as SVG."""
 
 import io
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tjpo_gym.scripts.page.results import Estimate, Pool
+from tjpo_gym.text import printable
 
 _COLOURS = [
     matplotlib.colors.to_hex(colour) for start in (0, 1) for colour in matplotlib.color_sequences["tab20"][start::2]
@@ -76,7 +78,7 @@ def descriptor_axes(pools: Sequence[Pool], descriptor: str) -> str | None:
         for index, mean in enumerate(means):
             places = np.arange(len(labels)) - 0.4 + (index + 0.5) * thickness
             axes.barh(places, [mean.get(label, 0) for label in labels], thickness, color=colour_of(index))
-        axes.set_yticks(range(len(labels)), [label[:30] for label in labels])
+        axes.set_yticks(range(len(labels)), [printable(label)[:30] for label in labels])
         axes.invert_yaxis()
     return svg[0]
 
@@ -97,8 +99,10 @@ def _margins(estimate: Estimate) -> list[list[float]]:
 @contextmanager
 def _chart(title: str, x_label: str, size: tuple[float, float] = _SIZE) -> Iterator[tuple[Axes, list[str]]]:
     """Axes to draw on, and a list that holds the SVG afterwards."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The SVG keeps text as text, so only the browser needs the glyphs.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure, svg, text = Figure(size, layout="constrained"), list[str](), io.StringIO()
-        yield figure.add_subplot(title=title, xlabel=x_label), svg
+        yield figure.add_subplot(title=printable(title), xlabel=printable(x_label)), svg
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
         svg.append("<svg" + text.getvalue().partition("<svg")[2])

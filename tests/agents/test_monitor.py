@@ -74,6 +74,10 @@ def test_wandb_gets_the_settings_and_the_metrics(tmp_path, monkeypatch):
     (record,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
     assert b"diversity_weight" in record.read_bytes()
     assert all(repr(line["grad_norm"]).encode() in record.read_bytes() for line in lines)
+    run(tmp_path / "run", trackers=("wandb",), resume=True, iterations=4)
+    assert {path.name for path in (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")} == {record.name}
+    run(tmp_path / "run", trackers=("wandb",), overwrite=True)
+    assert len({path.name for path in (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")}) == 2
 
 
 def test_a_tracker_that_is_not_installed_is_named_before_anything_is_written(tmp_path, monkeypatch):

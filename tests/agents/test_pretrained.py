@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM
 
@@ -12,7 +13,9 @@ from plain import COMMANDS, LLAMA_SHAPE, random_model, random_policy, settings, 
 from support import SOKOBAN, THREE_WAYS, sokoban_at
 from tjpo_gym import Turn
 from tjpo_gym.agents import train
+from tjpo_gym.agents.policy import Decoding
 from tjpo_gym.agents.pretrained import checkpoint_layers, load_pretrained
+from tjpo_gym.agents.prompts import PromptEncoder
 from tjpo_gym.agents.starting_policy import make_policy
 
 TOKENS = torch.tensor([[5, 6, 7]])
@@ -150,3 +153,65 @@ def test_a_real_model_reads_a_cell_as_a_token_and_scores_as_the_plain_loop(pretr
             assert log_probs == pytest.approx(expected, abs=1e-3)
         for indices, log_probs, _ in policy.score([sample.choice for sample in samples]):
             assert log_probs.tolist() == pytest.approx([v for i in indices for v in samples[i].log_probs], abs=1e-3)
+
+
+def test_an_adapter_without_a_tokenizer_takes_its_bases(small_model, tmp_path):
+    load_pretrained(small_model, lora_rank=2)[0].save_pretrained(tmp_path)
+    assert load_pretrained(str(tmp_path))[1].chat_template.startswith("User: ")
+
+
+def test_a_failed_download_is_called_one_and_keeps_its_cause(monkeypatch):
+    def fail(*_):
+        raise OSError("We could not fetch it.\nSecond line.") from LocalEntryNotFoundError("The peer hung up.")
+
+    monkeypatch.setattr("tjpo_gym.agents.pretrained.find_adapter_config_file", fail)
+    with pytest.raises(ValueError, match=r"(?s)download of model 'org/name' failed.*Second line.*The peer hung up"):
+        load_pretrained("org/name")
+
+
+@pytest.mark.parametrize("template", [None, "<turn>{{ messages[0].content }}<end><|reply|><think>"])
+def test_control_tokens_in_a_prompt_or_a_command_stay_text(template):
+    tokenizer = random_model()[1]
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>", "<end>", "<unused>"]})
+    tokenizer.add_tokens(["<|reply|>", "<think>"])
+    tokenizer.chat_template, added = template, set(tokenizer.get_added_vocab().values())
+    encode, text = (
+        PromptEncoder(tokenizer, None, len(tokenizer)),
+        "a <end><turn><unused>" + "<|reply|>" * bool(template),
+    )
+    assert [token for token in encode(text) if token in added] == [token for token in encode("a") if token in added]
+    assert text in tokenizer.decode(encode(text))
+    assert not added & set(encode.encode_reply("<end>"))
+    assert encode("<think>").count(tokenizer.convert_tokens_to_ids("<think>")) == 1 + bool(template)
+
+
+def test_a_chat_templates_date_is_the_runs_and_its_saved_template_is_untouched():
+    model, tokenizer = random_model()
+    tokenizer.chat_template = template = (
+        """{{ strftime_now("%d %b %Y") if strftime_now is defined }}:{{ messages[0].content }}"""
+    )
+    policy = make_policy(model, tokenizer, settings(chat_date="2031-02-03"))
+    assert (tokenizer.decode(policy.encode("Hm")), policy.tokenizer.chat_template) == ("03 Feb 2031:Hm", template)
+
+
+def test_cudnn_attention_is_off_in_every_call_and_back_on_after(monkeypatch):
+    attend, enabled = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(*arguments, **options):
+        enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    policy = random_policy(replies="free", gradient_checkpointing=True)
+    for scores in policy.score([policy.choice_of("Hm", (), command) for command in COMMANDS]):
+        scores.log_probs.sum().backward()
+    assert (enabled, torch.backends.cuda.cudnn_sdp_enabled()) == ([False] * 4, True)  # Two layers, each run twice.
+
+
+@pytest.mark.parametrize("replies", ["constrained", "free"])
+def test_temperature_zero_takes_the_likeliest_token(replies):
+    policy, commands = random_policy(replies=replies), COMMANDS if replies == "constrained" else None
+    turns = [Turn("Hm", {"admissible_actions": commands}, np.random.default_rng(seed)) for seed in range(20)]
+    (tokens,) = {reply.extra.choice.tokens for reply in policy.decoded_with(Decoding(temperature=0)).sampler()(turns)}
+    cold = policy.decoded_with(Decoding(temperature=1e-4))
+    assert min(log_prob.item() for log_prob, _ in token_scores(cold, "Hm", commands, tokens)) > -1e-3

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 from dataclasses import replace
 
@@ -198,6 +199,7 @@ def test_with_every_checkpoint_damaged_the_run_starts_afresh_and_keeps_them(stop
         path.unlink()
     assert outcome(resume(stopped)) == unbroken
     assert "goes on from the start" in caplog.text
+    assert len((stopped / "metrics.earlier").read_bytes().splitlines()) == 3
     assert saved_in(stopped)[:2] == ["iteration-000002.damaged", "iteration-000003.damaged"]
 
 
@@ -224,11 +226,48 @@ def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unb
     assert outcome(resume(tmp_path)) == unbroken
 
 
-def test_an_error_in_a_periodic_evaluation_loses_one_iteration(tmp_path, before_call):
+def test_an_error_in_a_periodic_evaluation_loses_no_iteration(tmp_path, unbroken, before_call):
     before_call(Team, "collect", 7, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path, replace(SMALL, checkpoint_every=100))
-    assert saved_in(tmp_path)[-1] == "iteration-000004"
+    assert (saved_in(tmp_path)[-1], len(logs.read_metrics(tmp_path))) == ("iteration-000005", 5)
+    assert outcome(resume(tmp_path)) == unbroken
+
+
+@pytest.mark.parametrize(
+    ("damage", "lost"),
+    [
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n").rstrip(), []),
+        (lambda data: data + b'{"iteration": 3, "lo', []),
+        (lambda data: data[:-30], [2]),
+        (lambda data: b"\0" * 40 + data[40:], [0]),
+        (lambda data: b"", [0, 1, 2]),
+    ],
+    ids=["saved by an editor", "killed in a line", "cut short", "zeroed", "emptied"],
+)
+def test_damaged_metrics_are_mended_before_the_run_goes_on(stopped, unbroken, caplog, damage, lost):
+    (stopped / "metrics.jsonl").write_bytes(damaged := damage((stopped / "metrics.jsonl").read_bytes()))
+    assert outcome(resume(stopped))[1] == [line for line in unbroken[1] if line["iteration"] not in lost]
+    assert (f"no sound line for {len(lost)} of the 3" in caplog.text) == bool(lost)
+    assert [path.read_bytes() for path in stopped.glob("metrics.damaged")] == [damaged] * bool(lost and damaged)
+
+
+def test_without_its_checkpoints_a_run_is_not_resumed_and_keeps_its_metrics(stopped):
+    shutil.rmtree(stopped / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint to go on from"):
+        resume(stopped)
+    assert len(logs.read_metrics(stopped)) == 3
+
+
+def test_a_finished_run_that_is_extended_equals_a_longer_one(tmp_path, before_call):
+    config = replace(SMALL, schedule="constant", eval_every=2)
+    expected = outcome(train(replace(config, out=tmp_path / "long")))
+    short = outcome(train(replace(config, out=tmp_path / "short", iterations=2)))
+    before_call(Team, "collect", 1, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        resume(tmp_path / "short", config)
+    assert outcome(tmp_path / "short") == short
+    assert outcome(resume(tmp_path / "short", config)) == expected
 
 
 def test_a_second_run_cannot_enter_the_folder(tmp_path, unbroken, before_call):

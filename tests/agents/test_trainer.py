@@ -311,3 +311,31 @@ def test_the_warm_start_alone_learns_its_levels(run):
 def test_a_feature_that_lacks_its_item_says_so(run, arguments, message):
     with pytest.raises(ValueError, match=message):
         run(**arguments)
+
+
+@pytest.mark.parametrize("changes", [{}, {"base_advantage": "grpo"}, {"no_action_cost": 0.1}], ids=str)
+def test_a_group_of_unparsed_replies_has_no_advantage(run, changes):
+    (line,) = metrics(
+        run(replies="free", max_reply_tokens=1, warm_start_steps=0, iterations=1, eval_tasks=1, **changes)
+    )
+    assert (line["invalid_rate"], line["episode_advantage"], line.get("step_advantage", 0)) == (1, 0, 0)
+
+
+def test_one_rejected_command_leaves_the_other_steps_of_a_lost_group_near_zero(run):
+    class Fussy(Choices):
+        def step(self, action):
+            self.place += 1
+            return self.text(), 0.0, False, False, self.info() | {"action_valid": self.place != 9 or action == "back"}
+
+    changes = {"warm_start_steps": 0, "diversity_weight": 0.0, "normalize": "mean", "invalid_penalty": 1.0}
+    (line,) = metrics(run(make_env=lambda: TimeLimit(Fussy(), 10), iterations=1, groups=1, eval_tasks=1, **changes))
+    share = line["invalid_rate"]  # Of all steps, and ten times that of the ninth ones.
+    assert 0 < share < 0.1
+    assert line["episode_advantage"] == pytest.approx(2 * share * (1 - share))
+    assert line["step_advantage"] == pytest.approx(2 * share * (1 - 10 * share))
+
+
+def test_tasks_from_make_env_are_not_held_out_by_a_split_that_cannot_act(run, caplog):
+    figures = evaluation(run(make_env=lambda: TimeLimit(Choices(), 2), warm_start_steps=0, iterations=0, eval_tasks=1))
+    assert (figures["held_out"], figures["split"]) == (False, None)
+    assert "eval_split and eval_env_kwargs do not act" in caplog.text

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from support import tjpo
@@ -8,7 +6,6 @@ from support import tjpo
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(Path(__file__).parent)  # For mine.py.
 
 
 @pytest.fixture(scope="package")

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -35,6 +36,7 @@ def test_a_model_plays_alike_whatever_the_batches(runs):
     ("flag", "key", "value"),
     [
         ("--temperature 0.2", "temperature", 0.2),
+        ("--temperature 0", "temperature", 0),
         ("--seed 5", "seed", 5),
         ("--rollouts 3", "episodes", 24),
         ("--tasks 2", "tasks", 2),
@@ -134,3 +136,18 @@ def test_a_run_that_cannot_be_played_again_says_why(runs, capsys):
     for run, message in {"python": "made in Python", "unfinished": "has no model", "newer": "upgrade"}.items():
         assert tjpo(f"eval {run}") == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["mine:Doors-v0", "anything"])
+def test_a_run_from_make_env_plays_the_environment_that_env_names(name):
+    config = TrainConfig(env=name, env_kwargs={"unused": 1}, eval_split="test", warm_start_tasks=2, eval_tasks=1)
+    train(replace(config, out=Path("python"), iterations=0), make_env=lambda: gymnasium.make("mine:Doors-v0"))
+    figures, _ = evaluated("python --env mine:Doors-v0 --env-kwargs rooms=5 --split test")
+    assert (figures["mean_length"], figures["held_out"]) == (5, False)
+
+
+def test_an_evaluation_that_cannot_be_written_leaves_the_earlier_one(monkeypatch):
+    before = evaluated(f"random {LEVELS} --tasks 1")
+    monkeypatch.setattr("tjpo_gym.envs.sokoban.env.SokobanEnv.sketch", lambda self, episode: "no dict")
+    assert tjpo(f"eval random {LEVELS} --tasks 2 --out out --overwrite") == 2
+    assert (json.loads(Path("out/eval.json").read_bytes()), Path("out/episodes.jsonl").read_bytes()) == before

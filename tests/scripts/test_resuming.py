@@ -31,11 +31,35 @@ def test_resume_needs_only_the_folder(unfinished, flags, capsys):
     assert "has already finished" in capsys.readouterr().out
 
 
+def test_an_extended_run_follows_the_new_total_and_takes_a_lower_rate(capsys):
+    assert tjpo(f"train tiny {SMALL} --iterations 2 --out run") == 0
+    assert tjpo("train --resume --out run --iterations 4 --learning-rate 1e-4") == 0
+    assert "with iterations 4 in place of 2. The learning-rate schedule now follows" in capsys.readouterr().out
+    rates = [json.loads(line)["learning_rate"] for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert rates == pytest.approx([1e-3, 5e-4, 5e-5, 2.5e-5])
+    assert not list(Path("run").glob(".replaced*"))
+
+
+def test_a_resume_warns_of_changed_code_and_of_changed_tasks(caplog, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("scores.py").write_text("def steps(episode): return len(episode.steps)")
+    Path("a.xsb").write_text("#####\n#@$.#\n#####")
+    small = "--warm-start-steps 0 --warm-start-tasks 2 --groups 1 --env-kwargs levels=a.xsb max_steps=2"
+    assert tjpo(f"train sokoban-tiny {small} --descriptor scores:steps --iterations 1 --out run") == 0
+    assert (tjpo("train --resume --out run --iterations 2"), "changed" in caplog.text) == (0, False)
+    Path("scores.py").write_text("def steps(episode): return 0")
+    assert tjpo("train --resume --out run --iterations 3") == 0
+    assert "Warning: the code of scores changed" in caplog.text
+    Path("a.xsb").write_text("######\n#@$ .#\n######")
+    assert tjpo("train --resume --out run --iterations 4") == 0
+    assert "Warning: the tasks changed" in caplog.text
+
+
 def test_conflicts_are_refused_and_change_nothing(unfinished, capsys):
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     for flags, message in {
         "--resume --out run --seed 1": "seed is 0, not 1",
-        "--resume --out run --iterations 150": "iterations is 2, not 150",
+        "--resume --out run --iterations 1": "iterations is 2, not 1",
         "--resume --out run --env-kwargs rooms=3": "env_kwargs is",
         "sokoban-tiny --resume --out run": "preset is 'tiny', not 'sokoban-tiny'",
         "--resume --out run --overwrite": "cannot be combined",

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -51,7 +52,7 @@ def test_the_installed_command_finds_an_environment_in_the_current_folder():
 
 def test_the_alfworld_recipe_runs_scaled_down_with_a_real_model(homes, pretrained_name):
     small = "--iterations 1 --groups 1 --group-size 3 --max-reply-tokens 8 --eval-tasks 1 --eval-rollouts 1"
-    game = f"--env-kwargs data_dir={homes} max_steps=2 --minibatch-size 3"
+    game = f"--env-kwargs data_dir={homes} max_steps=2 --minibatch-size 3 --eval-split valid_unseen"
     assert tjpo(f"train alfworld-llm --model {pretrained_name} --precision fp32 {small} {game} --out run") == 0
     line = json.loads(Path("run/metrics.jsonl").read_text())
     assert (line["steps"], line["updates"], line["learning_rate"]) == (6, 2, 1e-6)
@@ -127,6 +128,9 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --prompt {info[notes]}", "uses info['notes']; the environment gives"),
         ("train alfworld-tiny --env-kwargs data_dir=nowhere", "alfworld-download"),
         ("train llm", "--env"),
+        ("train sokoban-tiny --overwrite=maybe", "--overwrite must be one of 'true', 'false'"),
+        ("train tiny --env FrozenLake-v1 --env-kwargs is_slippery=no", "the string 'no', which is true; give False"),
+        ("train sokoban-tiny --chat-date yesterday", "chat_date must be a day"),
         ("train sokoban-tiny --device cuda:99", "device must be 'auto' or one that is present: cpu"),
         ("train sokoban-tiny --lora-rank 4", "lora_rank needs a pretrained model"),
         ("train sokoban-tiny --dual-clip 1", "dual_clip must be above 1"),
@@ -158,6 +162,33 @@ def test_a_run_is_replaced_only_on_request_and_only_by_valid_settings(capsys):
     assert json.loads(Path("run/config.json").read_text())["seed"] == 1
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 1
     assert Path("run/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_an_old_run_stays_whole_until_the_new_one_has_trained(linked):
+    own = "train tiny --env mine:Doors-v0 --descriptor mine:colours --warm-start-tasks 4 --groups 2 --eval-tasks 2"
+    Path("run").mkdir()
+    Path("run/train.log").write_text("mine")
+    if linked:
+        Path("disk").mkdir()
+        Path("run/checkpoints").symlink_to(Path("disk").absolute())
+    assert tjpo(f"{own} --iterations 2 --out run") == 0
+    before = files_in(".")
+    assert tjpo(f"{own} --out run --overwrite --eval-env-kwargs fault=nan") == 2
+    assert files_in(".") == before
+    assert tjpo(f"{own} --iterations 1 --out run --overwrite") == 0
+    assert sorted(os.listdir("run/checkpoints")) == ["iteration-000000", "iteration-000001"]
+    assert (Path("run/checkpoints").is_symlink(), Path("run/train.log").read_text()) == (linked, "mine")
+    assert not list(Path("run").glob(".replaced*"))
+
+
+def test_words_and_line_breaks_mean_what_people_mean_by_them():
+    values = ["a=false", "b=TRUE", "c=[true,x]", 'd={"e": null}', "f='false'", r"g=x\ny", "h=none"]
+    switches = ["--credit-on-routes=False", "--credit-among-successes", "false", "--overwrite=true", "--resume=False"]
+    config = parse(["tiny", "--env", "Any-v0", "--env-kwargs", *values, *switches, "--prompt", r"a\n\\n\boxed"])
+    assert list(config.env_kwargs.values()) == [False, True, [True, "x"], {"e": None}, "false", "x\ny", "none"]
+    assert (config.credit_on_routes, config.credit_among_successes, config.resume) == (False, False, False)
+    assert (config.overwrite, config.prompt) == (True, "a\n" + r"\n\boxed")
 
 
 @pytest.mark.parametrize("out", ["mine", "mine/config.json", "mine/config.json/run"])

@@ -77,3 +77,18 @@ def test_the_default_prompt_asks_for_a_thought_on_request():
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(
+    ("task", "observation", "prompt", "cut"),
+    [
+        ("Go.", "a" * 50 + "z" * 50, "Go.|aaa [... 94 characters cut ...] zzz", "observation"),
+        ("G" * 60, "here", "GGGGG [... 55 characters cut ...] |here", "prompt"),
+        ("Go.", "here", "Go.|here", ""),
+    ],
+)
+def test_what_is_too_long_without_history_loses_its_middle(task, observation, prompt, cut):
+    env = Walk()
+    env.text, env.info = lambda: observation, lambda: {"task": task}
+    shown, info = HistoryPrompt(env, template="{task}|{observation}", fits=lambda text: len(text) < 40).reset(seed=0)
+    assert (shown, info["prompt_cut"], info["raw_observation"]) == (prompt, cut, observation)

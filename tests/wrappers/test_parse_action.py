@@ -3,6 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import THREE_WAYS, Walk, full_stack, sokoban_at
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.scripts.presets import PRESETS
 from tjpo_gym.wrappers import ParseAction
 
 
@@ -65,3 +67,25 @@ def test_babbling_ends_at_the_time_limit():
     env = full_stack(limit=3)
     env.reset(seed=0)
     assert [env.step("!!!!")[3] for _ in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward", "penalty", "command"),
+    [
+        ("<think>Hm.</think><action>Up</action>", -0.1, 0, "up"),
+        ("<think>Hm.</think><action>jump</action>", -0.1, 0, "jump"),
+        ("<action>up</action>", -0.2, 0.1, "up"),
+        ("Hm.</think><action>up</action>", -0.2, 0.1, "up"),
+        ("<think>Hm.</think>", -0.2, 0.1, ""),
+    ],
+)
+def test_under_gigpos_rules_the_penalty_is_for_the_format_alone(reply, reward, penalty, command):
+    env = Environments(PRESETS["sokoban-llm"][1], lambda: sokoban_at(THREE_WAYS)[0], None).for_training()
+    env.reset(options={"task_id": THREE_WAYS})
+    _, paid, _, _, info = env.step(reply)
+    assert (paid, info["action_penalty"], info["action"]) == (reward, penalty, command)
+
+
+def test_only_the_two_games_recipes_have_gigpos_rules():
+    rules = {name: (c.penalize_rejected, c.require_thought, c.lowercase_commands) for name, (_, c) in PRESETS.items()}
+    assert [name for name in rules if rules[name] != (True, False, False)] == ["sokoban-llm", "alfworld-llm"]

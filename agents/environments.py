@@ -12,17 +12,17 @@ import gymnasium
 from gymnasium.wrappers import TimeLimit
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.conventions import max_steps_of, optional_attribute, raw_observation, state_of
-from tjpo_gym.descriptor_names import find_descriptors, own_descriptors
+from tjpo_gym.contract.conventions import max_steps_of, optional_attribute, raw_observation, state_of
+from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
+from tjpo_gym.contract.registry import closed_on_error, make_by_id
 from tjpo_gym.errors import InputError, WorkerError
 from tjpo_gym.hashing import derive_seed, fingerprint
-from tjpo_gym.hosts import EnvFactory
-from tjpo_gym.players import ExpertAdvice
-from tjpo_gym.probe import random_groups
+from tjpo_gym.probing.probe import random_groups
 from tjpo_gym.records import Episode, Info, InterventionCase
-from tjpo_gym.registry import closed_on_error, make_by_id
-from tjpo_gym.runner import GroupRunner, Task
-from tjpo_gym.vector import LockstepVectorEnv
+from tjpo_gym.rollout.local_pool import EnvFactory
+from tjpo_gym.rollout.players import ExpertAdvice
+from tjpo_gym.rollout.runner import GroupRunner, Task
+from tjpo_gym.rollout.vector import LockstepVectorEnv
 from tjpo_gym.wrappers import AnchorState, Constraint, DescriptorFeatures, Disruption, HistoryPrompt, ParseAction
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}

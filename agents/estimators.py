@@ -7,7 +7,7 @@ import numpy as np
 from tjpo_gym.advantages import Advantages, EpisodeStats, add_terms, diversity_term, episode_term, step_term
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.policy import Sample
+from tjpo_gym.agents.policy.base import Sample
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
 from tjpo_gym.metrics import describe_all

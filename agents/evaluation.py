@@ -4,17 +4,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tjpo_gym import metrics
+from tjpo_gym.agents.agent import starting_policy
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.hardware import choose_device, memory_advice
-from tjpo_gym.agents.monitor import count_cut_prompts
-from tjpo_gym.agents.policy import Decoding, LanguagePolicy
-from tjpo_gym.agents.starting_policy import starting_policy
-from tjpo_gym.agents.team import Team
-from tjpo_gym.conventions import raw_observation
+from tjpo_gym.agents.model.devices import choose_device, memory_advice
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.policy.base import Decoding, LanguagePolicy
+from tjpo_gym.agents.run.monitor import count_cut_prompts
+from tjpo_gym.contract.conventions import raw_observation
 from tjpo_gym.hashing import fingerprint
-from tjpo_gym.players import Expert, random_player
 from tjpo_gym.records import Group, Policy
+from tjpo_gym.rollout.players import Expert, random_player
 
 SCRIPTED: dict[str, Policy] = {"expert": Expert(), "random": random_player}
 

@@ -4,12 +4,12 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from tjpo_gym.agents import run_folder
-from tjpo_gym.agents.claim import claimed
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.interruption import Signals
-from tjpo_gym.hosts import EnvFactory
+from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.lock import claimed
+from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.records import Estimator
+from tjpo_gym.rollout.local_pool import EnvFactory
 
 
 def train(

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.loss import LARGE_GAP, MergedRow, backward_loss, log_probs_of, merge
-from tjpo_gym.agents.optimizer import Optimizer
-from tjpo_gym.agents.policy import LanguagePolicy, Sample
-from tjpo_gym.agents.reference import Reference
-from tjpo_gym.agents.team import Team
+from tjpo_gym.agents.model.reference import Reference
+from tjpo_gym.agents.optim.batches import LARGE_GAP, MergedRow, backward_loss, log_probs_of, merge
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.optimizer import Optimizer
+from tjpo_gym.agents.policy.base import LanguagePolicy, Sample
 from tjpo_gym.errors import InputError
 
 Steps = Sequence[tuple[Sample, float]]  # With their advantages.

@@ -9,22 +9,23 @@ from time import perf_counter
 
 from tqdm import tqdm, trange
 
-from tjpo_gym.agents import checkpoint, monitor, provenance, run_folder, warm_start
-from tjpo_gym.agents.checkpoints import Checkpoints
-from tjpo_gym.agents.claim import Claim
+from tjpo_gym.agents import warm_start
+from tjpo_gym.agents.agent import starting_policy
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.estimators import custom_terms, samples_with_advantages, tjpo_terms
 from tjpo_gym.agents.evaluation import Evaluation, conditions, evaluate
-from tjpo_gym.agents.files import atomically
-from tjpo_gym.agents.hardware import choose_device, memory_advice
-from tjpo_gym.agents.interruption import Signals
 from tjpo_gym.agents.learner import Learner
-from tjpo_gym.agents.policy import Decoding, LanguagePolicy
-from tjpo_gym.agents.pretrained import save_pretrained
-from tjpo_gym.agents.starting_policy import starting_policy
-from tjpo_gym.agents.stored_evaluation import write_evaluation
-from tjpo_gym.agents.team import Team
+from tjpo_gym.agents.model.devices import choose_device, memory_advice
+from tjpo_gym.agents.model.pretrained import save_pretrained
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.policy.base import Decoding, LanguagePolicy
+from tjpo_gym.agents.run import checkpoint, monitor, provenance, run_folder
+from tjpo_gym.agents.run.checkpoints import Checkpoints
+from tjpo_gym.agents.run.files import atomically
+from tjpo_gym.agents.run.lock import Claim
+from tjpo_gym.agents.run.signals import Signals
+from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Estimator
 

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import trange
 
-from tjpo_gym.agents.checkpoints import Checkpoints
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.optimizer import Optimizer
-from tjpo_gym.agents.policy import Choice, LanguagePolicy
-from tjpo_gym.agents.team import Team
-from tjpo_gym.conventions import format_reply, listed_actions
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.optimizer import Optimizer
+from tjpo_gym.agents.policy.base import Choice, LanguagePolicy
+from tjpo_gym.agents.run.checkpoints import Checkpoints
+from tjpo_gym.contract.conventions import format_reply, listed_actions
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
-from tjpo_gym.players import Expert, random_player
 from tjpo_gym.records import Episode, Policy, decision_points
+from tjpo_gym.rollout.players import Expert, random_player
 
 # Slips take the expert off its path, so that the model also sees how to get back.
 _EXPERT_NOISE = 0.25

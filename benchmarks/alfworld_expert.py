@@ -7,7 +7,7 @@ import gymnasium
 import tyro
 
 from tjpo_gym import GroupRunner
-from tjpo_gym.players import Expert, ExpertAdvice
+from tjpo_gym.rollout.players import Expert, ExpertAdvice
 from tjpo_gym.wrappers import ParseAction
 
 SPLITS = ("train", "valid_seen", "valid_unseen")

@@ -14,13 +14,13 @@ import torch
 from tjpo_gym import Group, GroupRunner, Reply, Turn
 from tjpo_gym.advantages import grpo
 from tjpo_gym.agents import TrainConfig
-from tjpo_gym.agents.engine import LocalEngine, Request
+from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.estimators import samples_with_advantages, tjpo_terms
 from tjpo_gym.agents.learner import Learner
-from tjpo_gym.agents.starting_policy import make_policy
-from tjpo_gym.agents.team import Team
-from tjpo_gym.players import Expert
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.sampling.engine import LocalEngine, Request
+from tjpo_gym.rollout.players import Expert
 
 EXPERT = Expert(noise=0.25)
 WORDS = "the a box is on in to left right up down go take open need first then so it must I see room find put".split()  # noqa: SIM905

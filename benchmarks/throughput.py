@@ -25,10 +25,10 @@ from baselines import PlainLoop, Trl
 from replay import WORDS, Ours
 from tjpo_gym.agents import TrainConfig, warm_start
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.hardware import choose_device
-from tjpo_gym.agents.packing import Query, Row
-from tjpo_gym.agents.pretrained import load_pretrained
-from tjpo_gym.agents.tiny_model import train_tokenizer
+from tjpo_gym.agents.model.devices import choose_device
+from tjpo_gym.agents.model.packing import Query, Row
+from tjpo_gym.agents.model.pretrained import load_pretrained
+from tjpo_gym.agents.model.tiny import train_tokenizer
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.scripts.presets import PRESETS

@@ -9,8 +9,8 @@ from typing import Any
 
 import tyro
 
+from tjpo_gym.contract.registry import make_by_id
 from tjpo_gym.errors import InputError
-from tjpo_gym.registry import make_by_id
 from tjpo_gym.scripts.arguments import REGISTRY, normalized
 from tjpo_gym.text import printable
 
@@ -29,7 +29,7 @@ class Options:
 
 def main(arguments: Sequence[str]) -> int:
     options = tyro.cli(Options, prog="tjpo check", args=normalized(arguments, Options), registry=REGISTRY)
-    from tjpo_gym.checker import check  # Late, as --help should not wait for SciPy.
+    from tjpo_gym.probing.checker import check  # Late, as --help should not wait for SciPy.
 
     failures = 0
     try:

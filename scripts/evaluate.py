@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import tyro
 
-from tjpo_gym.agents import TrainConfig, run_folder
-from tjpo_gym.agents.stored_evaluation import write_evaluation
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, normalized
 from tjpo_gym.scripts.presets import PRESETS

@@ -7,13 +7,13 @@ from typing import Any
 
 import tyro
 
-from tjpo_gym.conventions import is_success, listed_actions, optional_attribute, require_task
-from tjpo_gym.descriptor_names import find_descriptors, own_descriptors
+from tjpo_gym.contract.conventions import is_success, listed_actions, optional_attribute, require_task
+from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
+from tjpo_gym.contract.registry import make_by_id
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
-from tjpo_gym.probe import limited, random_groups
+from tjpo_gym.probing.probe import limited, random_groups
 from tjpo_gym.records import Info
-from tjpo_gym.registry import make_by_id
 from tjpo_gym.scripts.arguments import REGISTRY, normalized
 from tjpo_gym.text import printable
 from tjpo_gym.wrappers import DescriptorFeatures

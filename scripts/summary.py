@@ -6,8 +6,8 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from tjpo_gym.agents import run_folder
-from tjpo_gym.agents.stored_evaluation import read_evaluation, read_groups
+from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.stored_evaluation import read_evaluation, read_groups
 from tjpo_gym.records import Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page.build import write_report

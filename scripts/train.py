@@ -10,8 +10,9 @@ from typing import Any
 import tyro
 
 from tjpo_gym import agents
-from tjpo_gym.agents import TrainConfig, run_folder
+from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.launch import is_leader
+from tjpo_gym.agents.run import run_folder
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, normalized, with_line_breaks
 from tjpo_gym.scripts.presets import PRESETS

@@ -35,7 +35,7 @@ def homes(tmp_path_factory):
 def joining(request, monkeypatch):
     """Runs a test once as tiny models are run, and once as large ones are."""
     if request.param:
-        monkeypatch.setattr("tjpo_gym.agents.network._WEIGHTS_WORTH_JOINING", 0)
+        monkeypatch.setattr("tjpo_gym.agents.model.packed_model._WEIGHTS_WORTH_JOINING", 0)
     return request.param
 
 

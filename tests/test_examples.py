@@ -61,7 +61,7 @@ def test_the_bonus_gives_stable_baselines_ppo_more_routes_at_like_success():
 @pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 def test_trls_advantages_are_ours_up_to_one_scale_and_only_replies_are_trained(tmp_path):
     trl = example("trl_grpo", "trl")
-    from tjpo_gym.agents.tiny_model import build_tiny
+    from tjpo_gym.agents.model.tiny import build_tiny
 
     model, tokenizer = build_tiny([" up down left right"], layers=1, width=16, seed=0)
     tokenizer.pad_token = tokenizer.eos_token = "!"

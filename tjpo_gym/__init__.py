@@ -6,7 +6,7 @@ import gymnasium
 
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group, InterventionCase, Reply, Step, Turn
-from tjpo_gym.runner import GroupRunner
+from tjpo_gym.rollout.runner import GroupRunner
 
 __all__ = ["Episode", "Group", "GroupRunner", "InputError", "InterventionCase", "Reply", "Step", "Turn"]
 

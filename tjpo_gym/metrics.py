@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tjpo_gym.advantages import grpo
-from tjpo_gym.conventions import as_the_environment_saw
+from tjpo_gym.contract.conventions import as_the_environment_saw
 from tjpo_gym.descriptors import Descriptor, describe
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError

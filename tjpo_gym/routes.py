@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tjpo_gym.conventions import state_of
+from tjpo_gym.contract.conventions import state_of
 from tjpo_gym.records import Episode, Group, Step
 
 

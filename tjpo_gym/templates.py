@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tjpo_gym.conventions import as_text, as_the_environment_saw, raw_observation
+from tjpo_gym.contract.conventions import as_text, as_the_environment_saw, raw_observation
 from tjpo_gym.descriptors import Counts, Descriptor, Frequencies, as_vector, describe, require_descriptor
 from tjpo_gym.errors import InputError, require_choice, require_number
 from tjpo_gym.hashing import derive_seed

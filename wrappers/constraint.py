@@ -2,7 +2,7 @@
 
 from typing import Any, SupportsFloat
 
-from tjpo_gym.conventions import is_success, is_valid
+from tjpo_gym.contract.conventions import is_success, is_valid
 from tjpo_gym.records import Info
 from tjpo_gym.wrappers.intervention import Intervention
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, SupportsFloat
 
-from tjpo_gym.conventions import optional_attribute
+from tjpo_gym.contract.conventions import optional_attribute
 from tjpo_gym.records import Info
 from tjpo_gym.wrappers.intervention import Intervention
 

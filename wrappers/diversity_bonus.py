@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.conventions import as_the_environment_saw, optional_attribute
+from tjpo_gym.contract.conventions import as_the_environment_saw, optional_attribute
 from tjpo_gym.descriptors import Descriptor, describe, require_descriptor
 from tjpo_gym.errors import InputError, require_integer, require_number
 from tjpo_gym.records import Episode, Info

@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.conventions import format_reply, is_valid, listed_actions, optional_attribute
+from tjpo_gym.contract.conventions import format_reply, is_valid, listed_actions, optional_attribute
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String

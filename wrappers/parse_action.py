@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.conventions import command_in, format_reply, is_valid
+from tjpo_gym.contract.conventions import command_in, format_reply, is_valid
 from tjpo_gym.errors import require_number
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String

@@ -4,7 +4,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.conventions import is_success, snapshot, task_of
+from tjpo_gym.contract.conventions import is_success, snapshot, task_of
 from tjpo_gym.records import Episode, Info, Step
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from tjpo_gym.agents.files import atomically, reading, writing
+from tjpo_gym.agents.run.files import atomically, reading, writing
 from tjpo_gym.errors import InputError
 from tjpo_gym.scripts.page import charts
 from tjpo_gym.scripts.page.results import Estimate, Pool, pool, read_result

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from scipy.stats import t as student
 
-from tjpo_gym.agents import run_folder
 from tjpo_gym.agents.config import FREE_TO_CHANGE
-from tjpo_gym.agents.files import reading
-from tjpo_gym.agents.logs import read_metrics
-from tjpo_gym.agents.stored_evaluation import read_evaluation
+from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.files import reading
+from tjpo_gym.agents.run.logs import read_metrics
+from tjpo_gym.agents.run.stored_evaluation import read_evaluation
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tjpo_gym.agents.environments import evenly_spaced
-from tjpo_gym.agents.stored_evaluation import read_groups, read_groups_with_sketches
+from tjpo_gym.agents.run.stored_evaluation import read_groups, read_groups_with_sketches
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 

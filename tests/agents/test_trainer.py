@@ -1,341 +1,160 @@
-import json
+from copy import deepcopy
 from dataclasses import replace
 
-import gymnasium
 import numpy as np
 import pytest
-from gymnasium.wrappers import TimeLimit
+import torch
 
-from support import SOKOBAN, THREE_WAYS, Walk, play
-from tjpo_gym import Group
-from tjpo_gym.advantages import gigpo, grpo, tjpo
-from tjpo_gym.agents import TrainConfig, train
-from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.estimators import tjpo_terms
-from tjpo_gym.agents.stored_evaluation import read_groups
-from tjpo_gym.diversity import Determinantal
-from tjpo_gym.envs.sokoban.descriptors import Direction
-from tjpo_gym.metrics import summarize
+from plain import ALIKE, COMMANDS, DEVICE, ppo_loss, random_policy, settings, take_gradient, watch_passes
+from tjpo_gym import Turn
+from tjpo_gym.agents.agent import make_policy
+from tjpo_gym.agents.learner import Learner
+from tjpo_gym.agents.model.pretrained import load_pretrained
+from tjpo_gym.agents.optim.batches import MergedRow, backward_loss
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.optimizer import Optimizer
+from tjpo_gym.agents.policy.base import Sample
 
-SMALL = TrainConfig(
-    device="cpu",  # Where runs repeat bit for bit.
-    env=SOKOBAN,
-    env_kwargs={"num_levels": 12, "max_steps": 6},
-    eval_split="test",
-    prompt="{history}{observation}",
-    history=0,
-    tiny_layers=1,
-    tiny_width=16,
-    warm_start_steps=3,
-    warm_start_tasks=12,
-    iterations=2,
-    groups=6,
-    eval_rollouts=4,
-)
+RECIPE = {"clip": 0.1, "dual_clip": 1.2, "kl_weight": 0.4, "entropy_weight": 0.3}
 
 
-class Choices(Walk):
-    def info(self):
-        return {"admissible_actions": ("forward", "back")}
+@pytest.fixture
+def gradients(monkeypatch):
+    """The gradient of each update, before it is clipped."""
+    seen, step = [], Optimizer.step
+
+    def note(self, share, **checked):
+        if self._parameters[0].grad is not None:
+            seen.append(torch.cat([parameter.grad.flatten() for parameter in self._parameters]))
+        return step(self, share, **checked)
+
+    monkeypatch.setattr(Optimizer, "step", note)
+    return seen
 
 
-def weights(folder):
-    return (folder / "model" / "model.safetensors").read_bytes()
+def sampled_steps(policy, free):
+    """Many repeats, with advantages of both signs and of zero, and some turns that leave no choice."""
+    rng = np.random.default_rng(0)
+    situations = [(p, c) for p in ("Hm", *ALIKE[:2]) for c in ([None] if free else [COMMANDS, COMMANDS[:1]])] * 6
+    turns = [Turn(p, {"admissible_actions": c}, np.random.default_rng(rng.integers(3))) for p, c in situations]
+    samples = [reply.extra for reply in policy.sampler()(turns)]
+    advantages = [0.0 if prompt == "Hm" else float(rng.normal()) for prompt, _ in situations]
+    rows = [(*s, x.choice.tokens, x.log_probs, a) for s, x, a in zip(situations, samples, advantages, strict=True)]
+    return list(zip(samples, advantages, strict=True)), rows
 
 
-def metrics(folder):
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+def learner_of(policy, **changes):
+    return Learner(policy, settings(**changes), Team(torch.device(DEVICE)))
 
 
-def evaluation(folder):
-    return json.loads((folder / "eval.json").read_text())
+def check_against_plain_updates(make, config, gradients):
+    """The second of two equal mini-batches is off-policy, so that clipping and KL act."""
+    policy, plain, reference = make(), make(), make()
+    steps, rows = sampled_steps(policy, config.replies == "free")
+    metrics = Learner(policy, config, Team(torch.device(DEVICE))).learn(steps * 2)
+
+    losses = []
+    for gradient in gradients:
+        loss = ppo_loss(plain, reference, rows, config)
+        loss.backward()
+        losses.append(loss.item())
+        assert (gradient - take_gradient(plain.model)).norm() < 2e-4 * gradient.norm()
+        if len(losses) == 1:
+            stepped = make()
+            Learner(stepped, replace(config, updates=1), Team(torch.device(DEVICE))).learn(steps)
+            del gradients[2:]
+            plain.model.load_state_dict(stepped.model.state_dict())
+    assert len(losses) == 2
+    assert metrics["loss"] == pytest.approx(np.mean(losses), abs=1e-4)
+    return metrics, plain, reference, rows
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    def start(advantage=None, make_env=None, **changes):
-        config = replace(SMALL, **{"out": tmp_path_factory.mktemp("run")} | changes)
-        return train(config, advantage=advantage, make_env=make_env)
-
-    return start
-
-
-@pytest.fixture(scope="module")
-def baseline(run):
-    return run()
-
-
-def test_the_run_folder(baseline):
-    config = json.loads((baseline / "config.json").read_text())
-    assert (config.pop("format_version"), config.pop("method")) == (1, "TJPO on GiGPO")
-    assert TrainConfig(**config) == replace(SMALL, descriptor="direction")
-    assert [line["iteration"] for line in metrics(baseline)] == [0, 1]
-    assert all(metrics(baseline)[0][f"{term}_advantage"] > 0 for term in ("episode", "step", "diversity"))
-    figures = evaluation(baseline)
-    assert (figures["tasks"], figures["episodes"], figures["split"], figures["held_out"]) == (12, 48, "test", True)
-
-
-def test_the_stored_episodes_are_the_test_levels_and_give_the_stored_figures(baseline):
-    env = gymnasium.make(SOKOBAN, split="test", num_levels=12).unwrapped
-    groups = list(read_groups(baseline))
-    assert tuple(group.task_id for group in groups) == env.task_ids
-    assert summarize(groups, env.descriptors, categories=env.categories).items() <= evaluation(baseline).items()
-
-
-@pytest.mark.parametrize("changes", [{}, {"workers": 2}])
-def test_the_same_seed_gives_the_same_run(run, baseline, changes):
-    again = run(**changes)
-    assert (weights(again), metrics(again)) == (weights(baseline), metrics(baseline))
-    assert (again / "episodes.jsonl").read_bytes() == (baseline / "episodes.jsonl").read_bytes()
-
-
-def test_the_saved_model_plays_as_the_trained_one(run, baseline):
-    loaded = run(model=str(baseline / "model"), warm_start_steps=0, iterations=0)
-    assert (loaded / "episodes.jsonl").read_bytes() == (baseline / "episodes.jsonl").read_bytes()
-
-
+@pytest.mark.parametrize("replies", ["constrained", "free"])
 @pytest.mark.parametrize(
-    "changes",
-    [
-        {"seed": 1},
-        {"history": 1},
-        {"base_advantage": "grpo"},
-        {"normalize": "mean"},
-        {"gamma": 0.5},
-        {"step_weight": 3.0},
-        {"diversity_weight": 0.0},
-        {"descriptor": "spatial"},
-        {"functional": "determinantal"},
-        {"tiny_layers": 2},
-        {"tiny_width": 32},
-        {"warm_start_steps": 0},
-        {"warm_start_tasks": 30},
-        {"warm_start_batch_size": 8},
-        {"warm_start_learning_rate": 1e-4},
-        {"groups": 3},
-        {"group_size": 4},
-        {"temperature": 2.0},
-        {"learning_rate": 1e-2},
-        {"updates": 2},
-        {"entropy_weight": 0.5},
-        {"max_grad_norm": 1e-3},
-        {"minibatch_size": 20},
-        {"schedule": "constant"},
-        {"kl_weight": 5.0},
-        {"precision": "bf16"},
-        {"replies": "free", "max_reply_tokens": 3},
-    ],
-    ids=str,
+    "changes", [{"clip": 0.1}, RECIPE, RECIPE | {"token_budget": 1}], ids=["ppo", "recipe", "recipe-cut-up"]
 )
-def test_each_option_acts(run, baseline, changes):
-    assert weights(run(**changes)) != weights(baseline)
+def test_merged_rows_give_the_plain_loss_and_gradient(replies, changes, gradients, joining):
+    changes = changes | {"replies": replies, "temperature": 2.0, "max_reply_tokens": 3}
+    config = settings(updates=2, learning_rate=0.03, schedule="constant", **changes)
+    metrics, plain, reference, rows = check_against_plain_updates(lambda: random_policy(**changes), config, gradients)
+
+    loss = ppo_loss(plain, reference, rows, config)
+    for name, off in {"clip": 100.0, "dual_clip": None, "kl_weight": 0.0, "entropy_weight": 0.0}.items():
+        if name in changes:
+            assert abs(loss - ppo_loss(plain, reference, rows, replace(config, **{name: off}))) > 1e-4, name
+    distinct = {row[:3] for row in rows if row[3] and (config.kl_weight or row[4])}
+    assert metrics["merged_rows"] == len(distinct) < len(rows) / 2
+    assert 0 < metrics["clip_fraction"] <= 0.5
+    assert metrics["sampler_gap"] < 1e-5
+    if config.kl_weight:
+        kl = (loss - ppo_loss(plain, reference, rows, replace(config, kl_weight=0.0))).item() / config.kl_weight
+        assert metrics["kl"] == pytest.approx(kl / 2, abs=1e-4)
 
 
-def test_clipping_acts_from_the_second_update(run):
-    assert weights(run(updates=2, clip=1e-5)) != weights(run(updates=2))
+@pytest.mark.parametrize("warmed", [False, True])
+def test_lora_with_checkpointing_gives_the_plain_gradient_and_keeps_its_start(small_model, gradients, warmed):
+    config = settings(updates=2, learning_rate=0.03, schedule="constant", replies="free", max_reply_tokens=3, **RECIPE)
+
+    def make():
+        model, tokenizer = load_pretrained(small_model, lora_rank=2)
+        for name, parameter in model.named_parameters():
+            if warmed and "lora_B" in name:
+                parameter.data += 0.05
+        return make_policy(model.to(DEVICE), tokenizer, replace(config, gradient_checkpointing=True))
+
+    assert check_against_plain_updates(make, config, gradients)[0]["kl"] > 1e-3
 
 
-def test_the_dual_clip_acts_from_the_second_update(run):
-    assert weights(run(updates=2, dual_clip=1.00001)) != weights(run(updates=2))
+@pytest.mark.parametrize("temperature", [0.4, 3])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2-with-dropout"])
+@pytest.mark.parametrize("replies", ["constrained", "free"])
+def test_sampler_and_trainer_agree_before_the_first_update(architecture, temperature, replies):
+    policy = random_policy(architecture, temperature=temperature, replies=replies, gradient_checkpointing=True)
+    metrics = learner_of(policy).learn([(sample, 1.0) for sample, _ in sampled_steps(policy, replies == "free")[0]])
+    assert metrics["loss"] == pytest.approx(-1, abs=1e-5)
+    assert metrics["sampler_gap"] < 1e-4
 
 
-def test_the_anchor_is_the_state_or_the_observation(run):
-    class Dark(Choices):
-        def text(self):
-            return "dark"
-
-        def info(self):
-            return super().info() | {"state_key": str(self.place)}
-
-    common = {"make_env": lambda: TimeLimit(Dark(), 4), "warm_start_steps": 0, "diversity_weight": 0.0}
-    assert weights(run(anchor="observation", **common)) != weights(run(**common))
+def test_a_sampler_that_is_far_off_is_reported_and_not_trusted(gradients):
+    exact, off = random_policy(), random_policy()
+    steps = sampled_steps(exact, False)[0]
+    wrong = [(Sample(choice, tuple(value - 0.5 for value in values)), a) for (choice, values), a in steps]
+    learner_of(exact, updates=2).learn(steps)
+    assert learner_of(off, updates=2).learn(wrong)["sampler_gap"] == pytest.approx(0.5, abs=1e-4)
+    torch.testing.assert_close(gradients[:2], gradients[2:], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("changes", [{"workers": 2}, {"model": True}, {}], ids=str)
-def test_a_prompt_budget_leaves_out_history(run, baseline, changes):
-    changes = {"model": str(baseline / "model")} if "model" in changes else changes
-    one_step, cut = run(history=1, **changes), run(history=5, max_prompt_tokens=90, **changes)
-    assert 36 < metrics(cut)[0]["prompt_tokens"] < 90
-    assert metrics(run(history=5, **changes))[0]["prompt_tokens"] > 90
-    if "model" in changes:  # A tiny model's tokenizer depends on the text that it was made from.
-        assert weights(cut) == weights(one_step)
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2-eager", "bloom-alibi"])
+def test_bf16_keeps_fp32_weights_and_gives_nearly_the_same_gradient(architecture, gradients):
+    low = random_policy(architecture, replies="free", precision="bf16", gradient_checkpointing=True)
+    steps = sampled_steps(low, True)[0]
+    assert learner_of(low).learn(steps)["clip_fraction"] == 0
+    assert 1e-4 < learner_of(random_policy(architecture, replies="free")).learn(steps)["sampler_gap"] < 0.2
+    assert {parameter.dtype for parameter in low.model.parameters()} == {torch.float32}
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.98
 
 
-def test_periodic_evaluations_are_in_the_metrics_and_change_nothing(run, baseline):
-    folder = run(eval_every=2)
-    assert "eval_success" not in metrics(folder)[0]
-    assert metrics(folder)[1]["eval_success"] == evaluation(baseline)["success"]
-    assert (folder / "episodes.jsonl").read_bytes() == (baseline / "episodes.jsonl").read_bytes()
-    assert weights(folder) == weights(baseline)
+@pytest.mark.parametrize("excess", [5.0, 200.0])
+def test_a_token_that_has_become_very_unlikely_cannot_take_over_the_update(excess):
+    policy, config = random_policy(), settings(kl_weight=1.0)
+    choice, old = sampled_steps(policy, False)[0][0][0]
+    row = MergedRow(choice, old, reference=[value + excess for value in old], count=1)
+    assert backward_loss(policy, [row], config, tokens=len(old), on_policy=True)["loss"] == pytest.approx(10)
+    assert take_gradient(policy.model).norm() == 0
 
 
-@pytest.mark.parametrize("penalty", [{"eval_presence_penalty": 5.0}, {"eval_repetition_penalty": 5.0}], ids=str)
-def test_penalties_act_in_the_evaluation_alone(run, penalty):
-    plain, penalized = (run(replies="free", max_reply_tokens=8, eval_tasks=2, **more) for more in ({}, penalty))
-    assert weights(penalized) == weights(plain)
-    assert (penalized / "episodes.jsonl").read_bytes() != (plain / "episodes.jsonl").read_bytes()
+def test_a_batch_of_ties_costs_nothing():
+    policy = random_policy()
+    steps = [(sample, 0.0) for sample, _ in sampled_steps(policy, False)[0]]
+    shapes, before = watch_passes(policy.model), deepcopy(policy.model.state_dict())
+    metrics = learner_of(policy).learn(steps)
+    assert (metrics["loss"], metrics["merged_rows"], metrics["sampler_gap"], shapes) == (0, 0, None, [])
+    torch.testing.assert_close(policy.model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_the_shares_of_warm_start_and_rl_are_recorded_apart(run, baseline):
-    further = evaluation(run(model=str(baseline / "model"), warm_start_learning_rate=0.05))
-    assert further["before_warm_start"].items() <= evaluation(baseline).items()
-    assert further["before_rl"] != further["before_warm_start"]
-
-
-def test_free_text_learns_an_environment_that_has_only_an_expert(run):
-    class Guided(Walk):
-        def expert_action(self):
-            return "forward"
-
-    folder = run(
-        make_env=lambda: TimeLimit(Guided(), 4),
-        replies="free",
-        max_reply_tokens=12,
-        diversity_weight=0.0,
-        tiny_width=32,
-        warm_start_steps=10,
-        warm_start_learning_rate=1e-2,
-        iterations=25,
-        learning_rate=1e-2,
-        eval_tasks=30,
-    )
-    assert evaluation(folder)["before_rl"]["invalid_rate"] > 0.3
-    assert evaluation(folder)["success"] > 0.9
-
-
-def test_the_evaluation_has_its_own_temperature_and_size(run, baseline):
-    cold = run(eval_temperature=1e-6, eval_tasks=5, eval_split=None, eval_env_kwargs={"max_steps": 1})
-    assert weights(cold) == weights(baseline)
-    assert (evaluation(cold)["tasks"], evaluation(cold)["held_out"], evaluation(cold)["mean_length"]) == (5, False, 1)
-    assert all(episode == group.episodes[0] for group in read_groups(cold) for episode in group.episodes)
-
-
-@pytest.mark.parametrize(
-    ("changes", "estimator"),
-    [
-        ({}, tjpo),
-        ({"functional": "determinantal"}, lambda *group: tjpo(*group, functional=Determinantal())),
-        ({"diversity_weight": 0.0}, lambda rewards, anchors, _: gigpo(rewards, anchors)),
-        ({"diversity_weight": 0.0, "base_advantage": "grpo"}, lambda rewards, *_: grpo(rewards)),
-    ],
-)
-def test_the_trainer_uses_the_public_estimators(run, changes, estimator):
-    direction = gymnasium.make(SOKOBAN).get_wrapper_attr("descriptors")["direction"]
-
-    def advantage(group):
-        episodes = group.episodes
-        rewards = [[step.reward for step in episode.steps] for episode in episodes]
-        boards = [[e.initial_observation] + [step.observation for step in e.steps[:-1]] for e in episodes]
-        return estimator(rewards, boards, [direction(episode) for episode in episodes])
-
-    assert weights(run(**changes)) == weights(run(advantage=advantage))
-
-
-@pytest.mark.parametrize(("on_routes", "among_successes"), [(True, False), (False, True), (True, True)])
-def test_the_credit_on_routes_and_among_successes(on_routes, among_successes):
-    usual, bump, other, lost = "left left up up", "down left left up up", "up left left up", "right right"
-    group = Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in (usual, usual, bump, other, lost)])
-    for episode in group.episodes:
-        episode.steps[-1].info["descriptors"] = {"direction": Direction()(episode)}
-    changes = {"credit_on_routes": on_routes, "credit_among_successes": among_successes, "base_advantage": "grpo"}
-    config = replace(SMALL, **changes)
-    credit = [steps[0] for steps in tjpo_terms(group, config, Environments(config, None, None))["diversity"]]
-    assert (credit[2] == pytest.approx(credit[0])) == on_routes
-    assert (credit[4] == 0) == among_successes
-    assert ("on routes" in config.method, "among successes" in config.method) == (on_routes, among_successes)
-    if on_routes and among_successes:  # One outlier among four stands 1.5 deviations out, and the others -0.5.
-        assert credit == pytest.approx([-0.25, -0.25, -0.25, 0.75, 0], abs=1e-4)
-
-
-def test_the_evaluation_uses_the_descriptors_of_its_own_environment(run):
-    folder = run(descriptor="spatial", eval_env_kwargs={"size": 8, "max_steps": 15}, iterations=0)
-    assert len(evaluation(folder)["descriptors"]["spatial"]["labels"]) == 11 * 11
-
-
-def test_an_episode_with_no_valid_step_earns_no_credit(run):
-    class FirstCopyRejectsAll(Choices):
-        made = 0
-        descriptors = {"steps": lambda episode: [float(any(step.valid for step in episode.steps))]}  # noqa: RUF012
-        descriptors["steps"].labels = ("any valid",)
-
-        def reset(self, **kwargs):
-            FirstCopyRejectsAll.made += 1
-            self.rejects = self.made % 8 == 0
-            return super().reset(**kwargs)
-
-        def step(self, action):
-            return self.text(), 0.0, False, False, self.info() | {"action_valid": not self.rejects}
-
-    line = metrics(run(make_env=lambda: TimeLimit(FirstCopyRejectsAll(), 2), warm_start_steps=0, invalid_penalty=4.0))[
-        0
-    ]
-    assert (line["invalid_rate"], line["mean_return"], line["diversity_advantage"]) == (1 / 8, -1, 0)
-
-
-def test_rl_alone_learns_an_environment_that_offers_only_admissible_actions(run):
-    folder = run(
-        make_env=lambda: TimeLimit(Choices(), 4),
-        warm_start_steps=0,
-        diversity_weight=0.0,
-        iterations=25,
-        learning_rate=1e-2,
-        eval_tasks=50,
-    )
-    assert evaluation(folder)["before_rl"]["success"] < 0.6
-    assert evaluation(folder)["success"] > 0.95
-
-
-def test_the_warm_start_alone_learns_its_levels(run):
-    folder = run(
-        env_kwargs={"num_levels": 12},
-        eval_split=None,
-        tiny_layers=2,
-        tiny_width=32,
-        warm_start_tasks=60,
-        warm_start_steps=200,
-        warm_start_learning_rate=5e-3,
-        iterations=0,
-    )
-    assert evaluation(folder)["success"] > 0.85
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"make_env": Choices, "diversity_weight": 0.0}, r"needs the environment's expert_action\(\)"),
-        ({"make_env": Walk, "diversity_weight": 0.0, "warm_start_steps": 0}, "admissible_actions"),
-        ({"advantage": lambda group: [np.zeros(1)]}, "one finite number for each step"),
-    ],
-)
-def test_a_feature_that_lacks_its_item_says_so(run, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        run(**arguments)
-
-
-@pytest.mark.parametrize("changes", [{}, {"base_advantage": "grpo"}, {"no_action_cost": 0.1}], ids=str)
-def test_a_group_of_unparsed_replies_has_no_advantage(run, changes):
-    (line,) = metrics(
-        run(replies="free", max_reply_tokens=1, warm_start_steps=0, iterations=1, eval_tasks=1, **changes)
-    )
-    assert (line["invalid_rate"], line["episode_advantage"], line.get("step_advantage", 0)) == (1, 0, 0)
-
-
-def test_one_rejected_command_leaves_the_other_steps_of_a_lost_group_near_zero(run):
-    class Fussy(Choices):
-        def step(self, action):
-            self.place += 1
-            return self.text(), 0.0, False, False, self.info() | {"action_valid": self.place != 9 or action == "back"}
-
-    changes = {"warm_start_steps": 0, "diversity_weight": 0.0, "normalize": "mean", "invalid_penalty": 1.0}
-    (line,) = metrics(run(make_env=lambda: TimeLimit(Fussy(), 10), iterations=1, groups=1, eval_tasks=1, **changes))
-    share = line["invalid_rate"]  # Of all steps, and ten times that of the ninth ones.
-    assert 0 < share < 0.1
-    assert line["episode_advantage"] == pytest.approx(2 * share * (1 - share))
-    assert line["step_advantage"] == pytest.approx(2 * share * (1 - 10 * share))
-
-
-def test_tasks_from_make_env_are_not_held_out_by_a_split_that_cannot_act(run, caplog):
-    figures = evaluation(run(make_env=lambda: TimeLimit(Choices(), 2), warm_start_steps=0, iterations=0, eval_tasks=1))
-    assert (figures["held_out"], figures["split"]) == (False, None)
-    assert "eval_split and eval_env_kwargs do not act" in caplog.text
+@pytest.mark.parametrize(("changes", "passes"), [({}, 1), ({"kl_weight": 0.1}, 2), ({"minibatch_size": 10}, 4)])
+def test_there_is_no_pass_for_old_log_probabilities_and_none_for_an_unused_reference(changes, passes):
+    policy = random_policy()
+    steps, shapes = sampled_steps(policy, False)[0], watch_passes(policy.model)
+    learner_of(policy, **changes).learn(steps)
+    assert (len(steps), len(shapes)) == (36, passes)

@@ -13,7 +13,7 @@ from households import ALFWORLD
 from support import THREE_WAYS, Walk, play, tjpo
 from tjpo_gym import Group
 from tjpo_gym.agents import TrainConfig, train
-from tjpo_gym.agents.stored_evaluation import write_evaluation
+from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.envs.sokoban.env import SokobanEnv
 from tjpo_gym.metrics import summarize
 from tjpo_gym.scripts.page.results import pool, read_result

@@ -1,6 +1,6 @@
 from support import THREE_WAYS, play
 from tjpo_gym import Group
-from tjpo_gym.agents.stored_evaluation import write_evaluation
+from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.metrics import summarize
 from tjpo_gym.scripts.summary import describe_run
 

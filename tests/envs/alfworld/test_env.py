@@ -6,7 +6,7 @@ from households import ALFWORLD, ENGINES, GAMES
 from support import full_stack
 from tjpo_gym import Episode, GroupRunner, Step
 from tjpo_gym.errors import InputError
-from tjpo_gym.players import random_player
+from tjpo_gym.rollout.players import random_player
 
 HOT_APPLE = "pick_heat_then_place_in_recep-Home/trial_1"
 

@@ -7,7 +7,7 @@ from tjpo_gym import GroupRunner
 from tjpo_gym.envs.sokoban import levels
 from tjpo_gym.envs.sokoban.drawing import level_from_id
 from tjpo_gym.hashing import fingerprint
-from tjpo_gym.players import random_player
+from tjpo_gym.rollout.players import random_player
 
 
 def task_ids(**kwargs):

@@ -1,0 +1,140 @@
+"""Runs a Hugging Face causal model on packed rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.hooks import RemovableHandle
+from transformers import DynamicCache, PreTrainedModel
+
+from tjpo_gym.agents.model.devices import without_cudnn_attention
+from tjpo_gym.agents.model.packing import Packer, Query, Row, common_length, width_of
+from tjpo_gym.agents.policy.trie import Tokens
+from tjpo_gym.errors import InputError
+
+# Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
+_TREE_MODELS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_TREE_ATTENTION = ("eager", "sdpa")
+# The arithmetic that takes about as long as the fixed cost of a pass.
+_CPU_PASS_FLOPS, _GPU_PASS_FLOPS = 2e10, 5e12
+# An estimate of where a token is computed about as fast as it is found in another prompt.
+_WEIGHTS_WORTH_JOINING = 2_000_000
+
+Place = tuple[int, int]  # A row of a pass, and a column.
+
+
+class Stem:
+    """The keys and values of the tokens with which all prompts so far begin. Valid until the weights change."""
+
+    def __init__(self) -> None:
+        self.tokens: Tokens = ()
+        self.cache: DynamicCache | None = None
+
+    def for_rows(self, count: int) -> DynamicCache:
+        return DynamicCache(
+            tuple(states[:, :, : len(self.tokens)].expand(count, -1, -1, -1) for states in layer[:2])
+            for layer in self.cache or ()
+        )
+
+
+class Network:
+    """A model, with the precision and the memory in which it runs. `tokens_run` counts its work, padding included."""
+
+    def __init__(self, model: PreTrainedModel, *, token_budget: int = 4096, bf16: bool = False) -> None:
+        self.model = model.eval()  # Also while it learns: dropout would score another distribution than was sampled.
+        self.config = model.config.get_text_config()
+        limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        self.context: int | None = next(filter(None, limits), None)
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self.tokens_run = 0
+        weights = model.num_parameters(exclude_embeddings=True)
+        self._packer = Packer(
+            token_budget=token_budget,
+            attention_width=weights / (2 * self.config.num_hidden_layers * self.config.hidden_size),
+            pass_cost=(_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights),
+            join_prompts=weights >= _WEIGHTS_WORTH_JOINING,
+        )
+
+    def follows_trees(self, longest: int) -> bool:
+        return (
+            self.config.model_type in _TREE_MODELS
+            and self.config._attn_implementation in _TREE_ATTENTION
+            # Our mask would override the window, for every row of a pass.
+            and longest <= (getattr(self.config, "sliding_window", None) or longest)
+        )
+
+    def require_room(self, tokens: int) -> None:
+        if tokens > (self.context or tokens):
+            raise InputError(
+                f"a prompt and its reply take {tokens} tokens and the model holds {self.context}; "
+                "lower max_prompt_tokens, or shorten the longest command."
+            )
+
+    def passes(self, queries: Sequence[Query], stem: Stem | None = None) -> Iterator[list[Row]]:
+        """The rows of each forward pass. A `stem` is fitted to the queries, for `forward` to start from."""
+        longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
+        self.require_room(longest)
+        if not self.follows_trees(longest):
+            if stem:
+                stem.tokens = ()
+            return self._packer.as_chains(queries)
+        if stem and queries and self._packer.join_prompts:
+            self._fit(stem, [query.prompt for query in queries])
+        return self._packer.as_trees(queries, len(stem.tokens) if stem else 0)
+
+    def forward(
+        self, rows: Sequence[Row], places: Sequence[Place], stem: Stem | None = None, *, keep_cache: bool = False
+    ) -> tuple[torch.Tensor, Any]:
+        """The logits of the token after each place, and the cache of the whole rows if it is to be kept."""
+        width, cached = width_of(rows), len(stem.tokens) if stem else 0
+
+        def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
+            # On the right, where no real token of a causal model can see it.
+            array = np.array([values + [filler] * (width - len(values)) for values in lists], dtype=np.int64)
+            return torch.from_numpy(array).to(self.model.device)
+
+        inputs: dict[str, Any] = {"input_ids": padded([row.tokens for row in rows], 0)[:, cached:]}
+        if cached or not all(row.is_chain for row in rows):
+            columns = torch.arange(width, device=self.model.device)
+            seers, ends = columns[cached:, None], padded([row.ends for row in rows], width)[:, None]
+            inputs["attention_mask"] = self.additive_mask((columns <= seers) & (seers < ends))
+            inputs["position_ids"] = padded([row.positions for row in rows], 0)[:, cached:]
+        if cached or keep_cache:
+            # Not the model's own kind of cache, which might crop a wide row to a sliding window.
+            inputs["cache"] = stem.for_rows(len(rows)) if stem and cached else DynamicCache()
+        wanted = torch.tensor([places], device=self.model.device)
+        with self.logits_at((wanted[..., 0], wanted[..., 1] - cached)):
+            output = self(**inputs, use_cache="cache" in inputs)
+        return output.logits[0], inputs["cache"] if keep_cache else None
+
+    def logits_at(self, index: tuple[Any, Any]) -> RemovableHandle:
+        """A context in which the head sees only these rows and columns.
+
+        `logits_to_keep` cannot pick other columns in each row, and calling the head ourselves would skip what some
+        models do after it, such as capping or scaling.
+        """
+        head = self.model.get_output_embeddings()
+        return head.register_forward_pre_hook(lambda _, arguments: (arguments[0][index], *arguments[1:]))
+
+    def __call__(self, **inputs: Any) -> Any:
+        self.tokens_run += inputs["input_ids"].numel()
+        with self.autocast(), without_cudnn_attention():
+            return self.model(**inputs)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def additive_mask(self, visible: torch.Tensor) -> torch.Tensor:
+        """Of (rows, queries, keys). Eager attention would silently add a boolean mask as zeros and ones."""
+        zeros = torch.zeros(visible.shape, dtype=self.dtype, device=visible.device)
+        return zeros.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
+
+    def _fit(self, stem: Stem, prompts: Sequence[Tokens]) -> None:
+        # A prompt's last token must be run, for its logits.
+        first, last = min(prompt[:-1] for prompt in prompts), max(prompt[:-1] for prompt in prompts)
+        common = first[: common_length(first, last)]
+        if stem.cache is not None:
+            stem.tokens = common[: common_length(stem.tokens, common)]
+        elif common:
+            stem.tokens, stem.cache = common, self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1]

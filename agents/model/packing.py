@@ -1,0 +1,129 @@
+"""Lays sequences out as trees of tokens, so that what they have in common is computed once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tjpo_gym.agents.policy.trie import Tokens
+
+_OPEN = 2**31
+
+
+class Query(NamedTuple):
+    """A prompt and distinct continuations of it, which must be computed in the same pass."""
+
+    prompt: Tokens
+    branches: Sequence[Tokens]
+
+
+class Row:
+    """One sequence of a batch: a tree of tokens, in depth-first order.
+
+    The token in column `c` is seen by the columns from `c` up to `ends[c]`, which are its descendants.
+    `paths[prompt, branch]` lists the columns that spell `prompt + branch`.
+    """
+
+    def __init__(self, queries: Iterable[Query] = ()) -> None:
+        self.queries: list[Query] = []
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.ends: list[int] = []
+        self.paths: dict[tuple[Tokens, Tokens], list[int]] = {}
+        self._last: Tokens = ()
+        self._path: list[int] = []
+        for query in queries:
+            self.add(query)
+
+    @property
+    def is_chain(self) -> bool:
+        return len(self._path) == len(self.tokens)
+
+    def add(self, query: Query) -> int:
+        """Returns how many of the query's tokens the row already held."""
+        held: list[int] = []
+        for branch in sorted(query.branches):
+            sequence, width = query.prompt + branch, len(self.tokens)
+            shared = common_length(self._last, sequence, len(query.prompt) if held else 0)
+            for column in self._path[shared:]:
+                self.ends[column] = width
+            self.tokens += sequence[shared:]
+            self.positions += range(shared, len(sequence))
+            self.ends += [_OPEN] * (len(sequence) - shared)
+            self._last, self._path = sequence, [*self._path[:shared], *range(width, len(self.tokens))]
+            self.paths[query.prompt, branch] = self._path
+            held.append(shared)
+        self.queries.append(query)
+        return held[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packer:
+    """Decides which queries share a row, and which rows a pass. Costs are in tokens."""
+
+    token_budget: int
+    attention_width: float  # In a row this wide, attention costs as much as the rest of the model.
+    pass_cost: float  # What one more pass costs, in reading the weights or launching kernels.
+    join_prompts: bool
+
+    def as_trees(self, queries: Sequence[Query], cached: int = 0) -> Iterator[list[Row]]:
+        """The rows of each pass. The first `cached` tokens, which all queries have, cost nothing."""
+        if self.join_prompts or len({query.prompt for query in queries}) < len(queries):
+            teams = self._cheapest_cuts(sorted(queries), cached)
+        else:
+            teams = [[query] for query in queries]
+        return self._passes([[Row(team)] for team in teams])
+
+    def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
+        """The same for a model that cannot follow a tree: no row branches."""
+        return self._passes([_row_for_each_branch(query) for query in queries])
+
+    def _cheapest_cuts(self, queries: list[Query], cached: int) -> list[list[Query]]:
+        """A cut repeats the tokens that its two sides share, but attention grows with the square of a row's width."""
+        tree = Row()
+        shared, widths = np.array([(tree.add(query), len(tree.tokens)) for query in queries]).reshape(-1, 2).T
+        left_out = np.concatenate([[0], widths[:-1]]) - shared  # Of the tree, by a row that starts at each query.
+        best, starts = np.zeros(len(queries) + 1), []
+        for end, tree_width in enumerate(widths, start=1):
+            width = tree_width - left_out[:end]
+            costs = best[:end] + (width - cached) * (1 + width / self.attention_width)
+            costs[:-1][width[:-1] > self.token_budget] = np.inf
+            starts.append(int(costs.argmin()))
+            best[end] = costs.min()
+        teams, end = [], len(queries)
+        while end:
+            teams.append(queries[starts[end - 1] : end])
+            end = starts[end - 1]
+        return teams
+
+    def _passes(self, inseparable: list[list[Row]]) -> Iterator[list[Row]]:
+        batch: list[Row] = []
+        for rows in sorted(inseparable, key=width_of):
+            padding = sum(width_of(rows) - len(row.tokens) for row in batch) if self.join_prompts else 0
+            if batch and ((len(batch) + len(rows)) * width_of(rows) > self.token_budget or padding > self.pass_cost):
+                yield batch
+                batch = []
+            batch += rows
+        if batch:
+            yield batch
+
+
+def common_length(first: Tokens, second: Tokens, known: int = 0) -> int:
+    """The length of the common prefix, of which `known` tokens need no checking."""
+    limit = min(len(first), len(second))
+    return next((index for index in range(known, limit) if first[index] != second[index]), limit)
+
+
+def width_of(rows: Sequence[Row]) -> int:
+    return max(len(row.tokens) for row in rows)
+
+
+def _row_for_each_branch(query: Query) -> list[Row]:
+    chains: list[list[Tokens]] = []
+    for branch in sorted(query.branches):
+        if chains and branch[: len(chains[-1][-1])] == chains[-1][-1]:
+            chains[-1].append(branch)
+        else:
+            chains.append([branch])
+    return [Row([Query(query.prompt, chain)]) for chain in chains]

@@ -1,0 +1,146 @@
+"""Loads and saves a Hugging Face model, and fits it into less memory where the settings ask for that."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from safetensors import SafetensorError
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file, has_file, logging
+
+from tjpo_gym.agents.model.devices import is_out_of_memory, without_cudnn_attention
+from tjpo_gym.errors import InputError
+
+_HUB_ERRORS = (HfHubHTTPError, LocalEntryNotFoundError)
+_LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, SafetensorError, UnpicklingError)
+
+
+def load_pretrained(
+    name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0, trust_remote_code: bool = False
+) -> tuple[Any, PreTrainedTokenizerBase]:
+    """The model, with a new adapter if `lora_rank` asks for one. A saved adapter is trained further."""
+    # An adapter records where its base came from, and must find it from any working folder.
+    source = str(Path(name).resolve()) if Path(name).is_dir() else name
+    try:
+        if not Path(name).is_dir() and (Path(name).exists() or name.count("/") > 1 or name.startswith(("/", "."))):
+            raise ValueError("there is no folder of that name.")
+        is_adapter = find_adapter_config_file(source) is not None
+        # A small update is lost in a bf16 weight, so only those that LoRA freezes are kept in it.
+        dtype = torch.bfloat16 if bf16 and (lora_rank or is_adapter) else torch.float32
+        options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+        model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
+        if is_adapter and not has_file(source, "tokenizer_config.json"):  # peft saves none.
+            source = model.active_peft_config.base_model_name_or_path
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("its tokenizer files are missing.")
+    except Exception as error:
+        causes = list(_chain_of(error))
+        if any(
+            type(one).__module__.startswith(("httpx", "httpcore")) or isinstance(one, _HUB_ERRORS) for one in causes
+        ):
+            whole = " Caused by: ".join(dict.fromkeys(f"{type(one).__name__}: {one}" for one in causes))
+            raise InputError(f"the download of model {name!r} failed. {whole}") from error
+        if is_out_of_memory(error) or not isinstance(error, _LOADING_ERRORS):
+            raise
+        cause = " ".join(str(error).split())
+        hint = f" The model of a run is in {Path(name, 'model')}." if Path(name, "model").is_dir() else ""
+        hint += " If you trust its code, pass --trust-remote-code." * ("trust_remote_code" in str(error))
+        raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
+    if lora_rank and not is_adapter:
+        model = _with_new_adapter(model, lora_rank, seed)
+    # Loaded weights are views of their file, and their alignment there would decide how products are rounded.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.clone()
+    return model, tokenizer
+
+
+def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()  # Or each checkpoint would draw one.
+    try:
+        with as_os_error():
+            model.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def as_os_error() -> Iterator[None]:
+    """safetensors and tokenizers write in Rust, and report a full disk with exceptions of their own."""
+    try:
+        yield
+    except Exception as error:
+        if "os error" not in str(error):
+            raise
+        raise OSError(str(error)) from error
+
+
+def checkpoint_layers(model: Any) -> None:
+    """The model's own switch works only in training mode, which would also turn dropout on."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"{model.config.model_type} models cannot use gradient_checkpointing; switch it off.")
+    for layer in layers:
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # The layer is run again in the backward pass, outside the context of the model's call.
+    return checkpoint(without_cudnn_attention()(partial(forward, **kwargs)), *args, use_reentrant=False)
+
+
+def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _load_whole(source: str, options: dict[str, Any]) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options)
+    model, report = loaded
+    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
+        raise ValueError(f"{model.config.model_type} is an encoder, whose tokens see those that follow them.")
+    if report["missing_keys"]:
+        raise ValueError(f"its files lack some weights, such as {min(report['missing_keys'])}.")
+    return model
+
+
+def _load_adapter(source: str, lora_rank: int, options: dict[str, Any]) -> Any:
+    from peft import PeftConfig, PeftModel  # Slow to import, and most runs do without.
+
+    adapter = PeftConfig.from_pretrained(source)
+    if lora_rank and lora_rank != getattr(adapter, "r", None):
+        raise ValueError(f"it is an adapter whose rank is not {lora_rank}; set lora_rank to 0 to train it further.")
+    base = _load_whole(str(adapter.base_model_name_or_path), options)
+    return PeftModel.from_pretrained(base, source, is_trainable=True)
+
+
+def _with_new_adapter(model: Any, rank: int, seed: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers import Conv1D
+
+    adapter = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            return get_peft_model(model, adapter)
+        except ValueError as error:
+            raise InputError(f"{model.config.model_type} models cannot use lora_rank: {error}") from error

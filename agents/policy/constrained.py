@@ -1,0 +1,169 @@
+"""A policy whose decoding is constrained to the admissible actions.
+
+At each token the logits are divided by the temperature, masked to the trie of the admissible replies, and
+renormalised. Sampling and training both get these log-probabilities from `_forward`, so they cannot disagree.
+"""
+
+import math
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tjpo_gym.agents.model.packed_model import Network, Stem
+from tjpo_gym.agents.model.packing import Query
+from tjpo_gym.agents.policy.base import IMPOSSIBLE, LanguagePolicy, Sample, Scores, entropies_of, require_finite
+from tjpo_gym.agents.policy.prompts import PromptEncoder
+from tjpo_gym.agents.policy.trie import Fork, Tokens, Trie
+from tjpo_gym.contract.conventions import admissible_actions, format_reply, require_sayable
+from tjpo_gym.records import Reply, Turn
+from tjpo_gym.rollout.runner import map_turns
+
+Node = tuple[Tokens, Fork]  # A fork, and the prompt behind which it stands.
+
+
+class Pick(NamedTuple):
+    """One of a trie's replies to a prompt."""
+
+    prompt: Tokens
+    trie: Trie
+    reply: int
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.trie.spellings[self.reply]
+
+    @property
+    def decided(self) -> int:
+        return len(self.trie.paths[self.reply])
+
+    @property
+    def decisions(self) -> list[tuple[Node, int]]:
+        """For each token that had an alternative: its fork, and the option that was taken."""
+        return [((self.prompt, self.trie.forks[fork]), option) for fork, option in self.trie.paths[self.reply]]
+
+
+class ConstrainedPolicy(LanguagePolicy):
+    def __init__(self, network: Network, encode: PromptEncoder) -> None:
+        super().__init__(network, encode)
+        self.trie = lru_cache(maxsize=1024)(self._trie)
+        self._encode_reply = lru_cache(maxsize=16384)(encode.encode_reply)
+
+    def sampler(self) -> "Sampler":
+        return Sampler(self)
+
+    def score(self, choices: Sequence[Pick], *, entropy: bool = False) -> Iterator[Scores]:
+        decisions = [choice.decisions for choice in choices]
+        by_prompt = defaultdict(list)
+        for index, choice in enumerate(choices):
+            by_prompt[choice.prompt].append(index)
+        for row_of, log_probs in self._forward(node for taken in decisions for node, _ in taken):
+            indices = [index for prompt in dict.fromkeys(prompt for prompt, _ in row_of) for index in by_prompt[prompt]]
+            rows, options = torch.tensor([(row_of[node], option) for i in indices for node, option in decisions[i]]).T
+            entropies = entropies_of(log_probs)[rows] if entropy else log_probs.new_zeros(len(rows))
+            yield Scores(indices, log_probs[rows, options], entropies)
+
+    def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Pick | None:
+        if command not in commands:
+            return None
+        trie = self.trie(commands)
+        return Pick(self.encode(prompt), trie, trie.replies.index(format_reply(command)))
+
+    @torch.inference_mode()
+    def distributions(self, nodes: Iterable[Node], stem: Stem) -> dict[Node, list[float]]:
+        """The log-probability of each option at each of the nodes."""
+        found: dict[Node, list[float]] = {}
+        for row_of, log_probs in self._forward(nodes, stem):
+            require_finite(log_probs)
+            found.update(zip(row_of, log_probs.tolist(), strict=True))
+        return found
+
+    def _forward(
+        self, nodes: Iterable[Node], stem: Stem | None = None
+    ) -> Iterator[tuple[dict[Node, int], torch.Tensor]]:
+        """For each pass: the row of each distinct node, and log-probabilities of the shape (nodes, most options)."""
+        forks: dict[Tokens, dict[Tokens, list[Fork]]] = defaultdict(lambda: defaultdict(list))
+        for prompt, fork in dict.fromkeys(nodes):
+            forks[prompt][fork.prefix].append(fork)
+        queries = [Query(prompt, list(by_prefix)) for prompt, by_prefix in forks.items()]
+
+        for rows in self.network.passes(queries, stem):
+            places = {
+                (prompt, prefix): (index, row.paths[prompt, prefix][-1])
+                for index, row in enumerate(rows)
+                for prompt, prefixes in row.queries
+                for prefix in prefixes
+            }
+            logits, _ = self.network.forward(rows, list(places.values()), stem)
+            source = {(prompt, fork): i for i, (prompt, prefix) in enumerate(places) for fork in forks[prompt][prefix]}
+            width = max(len(fork.options) for _, fork in source)
+            options = [fork.options + (-1,) * (width - len(fork.options)) for _, fork in source]
+            columns = torch.tensor(options, device=logits.device)
+            allowed = logits[torch.tensor(list(source.values()))[:, None], columns].float()
+            if self.decoding.penalizes:
+                seen = [
+                    [(token in prompt, token in fork.prefix) for token in tokens]
+                    for (prompt, fork), tokens in zip(source, options, strict=True)
+                ]
+                allowed = self.decoding.penalized(allowed, *torch.tensor(seen, device=logits.device).unbind(dim=2))
+            allowed = self.decoding.tempered(allowed.masked_fill(columns < 0, IMPOSSIBLE)).masked_fill(
+                columns < 0, IMPOSSIBLE
+            )
+            yield {node: row for row, node in enumerate(source)}, allowed.log_softmax(dim=1)
+
+    def _trie(self, commands: tuple[str, ...]) -> Trie:
+        require_sayable(commands)
+        # The closing tag is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
+        replies = map(format_reply, commands)
+        return Trie({reply: self._encode_reply(reply) for reply in replies})
+
+
+class Sampler:
+    """Draws replies from a fixed model, which sees each distinct prompt once.
+
+    One pass gives the distribution at every fork of the trie, so no reply needs a decoding loop.
+    """
+
+    def __init__(self, policy: ConstrainedPolicy) -> None:
+        self._policy, self._stem = policy, Stem()
+        self._known: dict[tuple[str, tuple[str, ...]], Options] = {}
+
+    def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
+        return [options.draw(turn.rng) for options, turn in zip(self.options(turns), turns, strict=True)]
+
+    def options(self, turns: Sequence[Turn]) -> list["Options"]:
+        policy, new = self._policy, {}
+
+        def key_of(turn: Turn) -> tuple[str, tuple[str, ...]]:
+            key = turn.observation, admissible_actions(turn.info)
+            if key not in self._known and key not in new:
+                prompt, trie = new[key] = policy.encode(key[0]), policy.trie(key[1])
+                policy.network.require_room(len(prompt) + max((len(fork.prefix) for fork in trie.forks), default=0))
+            return key
+
+        keys = map_turns(key_of, turns)
+        nodes = ((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
+        log_probs = policy.distributions(nodes, self._stem)
+        for key, (prompt, trie) in new.items():
+            self._known[key] = Options(prompt, trie, [log_probs[prompt, fork] for fork in trie.forks])
+        return [self._known[key] for key in keys]
+
+
+class Options:
+    """The distribution over the replies to one prompt."""
+
+    def __init__(self, prompt: Tokens, trie: Trie, log_probs_by_fork: list[list[float]]) -> None:
+        self._prompt, self.trie = prompt, trie
+        self._log_probs = [tuple([log_probs_by_fork[fork][option] for fork, option in path]) for path in trie.paths]
+        self._cumulative = list(accumulate(math.exp(sum(log_probs)) for log_probs in self._log_probs))
+
+    def draw(self, rng: np.random.Generator) -> Reply:
+        return self.reply(bisect(self._cumulative, rng.random() * self._cumulative[-1], hi=len(self._cumulative) - 1))
+
+    def reply(self, index: int) -> Reply:
+        return Reply(self.trie.replies[index], Sample(Pick(self._prompt, self.trie, index), self._log_probs[index]))

@@ -1,0 +1,118 @@
+"""A policy that writes what it likes, until it has given an action."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tjpo_gym.agents.model.packed_model import Network, Place
+from tjpo_gym.agents.model.packing import Query
+from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
+from tjpo_gym.agents.policy.prompts import PromptEncoder
+from tjpo_gym.agents.policy.trie import Tokens
+from tjpo_gym.agents.sampling.engine import Engine, LocalEngine, Request
+from tjpo_gym.contract.conventions import ACTION_END, command_in, format_reply
+from tjpo_gym.records import Policy, Reply, Turn
+from tjpo_gym.rollout.runner import map_turns
+
+_LOGITS_AT_ONCE = 2**25
+
+
+class Written(NamedTuple):
+    """A reply as it was sampled. Its text might not give the same tokens again."""
+
+    prompt: Tokens
+    tokens: Tokens
+
+    @property
+    def decided(self) -> int:
+        return len(self.tokens)
+
+
+class FreeTextPolicy(LanguagePolicy):
+    def __init__(self, network: Network, encode: PromptEncoder, *, max_reply_tokens: int, batch_size: int = 64) -> None:
+        super().__init__(network, encode)
+        self.max_reply_tokens, self.batch_size = max_reply_tokens, batch_size
+        listed = self.model.generation_config.eos_token_id
+        self._end_tokens = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+        self._unspoken = self._end_tokens & set(self.tokenizer.all_special_ids)
+        self._may_close = cache(lambda token: ACTION_END[-1] in self._text([token]))
+
+    def sampler(self, engine: Engine | None = None) -> Policy:
+        engine = engine or LocalEngine(
+            self.network, self.decoding, max_tokens=self.max_reply_tokens, batch_size=self.batch_size
+        )
+        return partial(self._reply, engine)
+
+    def score(self, choices: Sequence[Written], *, entropy: bool = False) -> Iterator[Scores]:
+        # The last token is only predicted, so the model need not read it.
+        readers = defaultdict(list)
+        for index, (prompt, tokens) in enumerate(choices):
+            readers[prompt, tokens[:-1]].append(index)
+        for rows in self.network.passes([Query(prompt, [read]) for prompt, read in readers]):
+            indices: list[int] = []
+            sources: list[int] = []
+            places: dict[Place, int] = {}
+            for number, row in enumerate(rows):
+                for (prompt, read), path in row.paths.items():
+                    own = [places.setdefault((number, column), len(places)) for column in path[len(prompt) - 1 :]]
+                    indices += readers[prompt, read]
+                    sources += own * len(readers[prompt, read])
+            targets = [token for index in indices for token in choices[index].tokens]
+            yield Scores(indices, *self._scores(self.network.forward(rows, list(places))[0], sources, targets, entropy))
+
+    def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Written:
+        prompt_tokens = self.encode(prompt)
+        closing = self.tokenizer.encode("</think>" * self._opens_thought(prompt_tokens), add_special_tokens=False)
+        return Written(prompt_tokens, (*closing, *self.encode.encode_reply(format_reply(command))))
+
+    def _scores(
+        self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # Apart from `score`, whose frame would keep tensors of the vocabulary's size alive into the next pass.
+        measure = partial(_normalizers_and_entropies, temperature=self.decoding.temperature, entropy=entropy)
+        parts = logits.split(max(1, _LOGITS_AT_ONCE // logits.shape[1]))
+        # Each part's softmax is made again in the backward pass. Kept, they would be several fp32 copies of the logits.
+        measured = [
+            checkpoint(measure, part, use_reentrant=False) if len(parts) > 1 else measure(part) for part in parts
+        ]
+        normalizers, entropies = torch.cat(measured)[sources].T
+        return logits[sources, targets].float() / self.decoding.temperature - normalizers, entropies
+
+    def _reply(self, engine: Engine, turns: Sequence[Turn]) -> list[Reply]:
+        prompts = map_turns(lambda turn: self.encode(turn.observation), turns)
+        requests = [
+            Request(prompt, turn.rng, partial(self._is_complete, prompt))
+            for prompt, turn in zip(prompts, turns, strict=True)
+        ]
+        return [
+            Reply(self._said(prompt, tokens), Sample(Written(prompt, tokens), log_probs))
+            for prompt, (tokens, log_probs) in zip(prompts, engine.complete(requests), strict=True)
+        ]
+
+    def _is_complete(self, prompt: Tokens, tokens: Sequence[int]) -> bool:
+        """An action that is only mentioned in a thought does not end the reply."""
+        if tokens[-1] in self._end_tokens:
+            return True
+        return self._may_close(tokens[-1]) and bool(command_in(self._said(prompt, tokens)))
+
+    def _said(self, prompt: Tokens, tokens: Sequence[int]) -> str:
+        spoken = self._text(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
+        return "<think>" * self._opens_thought(prompt) + spoken
+
+    def _opens_thought(self, prompt: Tokens) -> bool:
+        """Some chat templates do. `ParseAction` must then see the tag, or it acts on an unfinished thought."""
+        return self._text(prompt[-12:]).rstrip().endswith("<think>")
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+
+def _normalizers_and_entropies(logits: torch.Tensor, *, temperature: float, entropy: bool) -> torch.Tensor:
+    scaled = logits.float() / temperature
+    normalizers = scaled.logsumexp(dim=1)
+    entropies = entropies_of(scaled - normalizers[:, None]) if entropy else torch.zeros_like(normalizers)
+    return torch.stack([normalizers, entropies], dim=1)

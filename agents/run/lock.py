@@ -1,0 +1,172 @@
+"""Takes a folder for one run: a new one, one to replace, or one to resume. This module does not import torch."""
+
+import json
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tjpo_gym.agents.config import CHANGEABLE_ON_RESUME, FREE_TO_CHANGE, TrainConfig
+from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.files import as_json, remove, writing
+from tjpo_gym.agents.run.run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, MODEL
+from tjpo_gym.errors import InputError
+
+_REPLACED = ".replaced-"
+
+
+@dataclass
+class Claim:
+    """What a run replaces is set aside until the run has finished, and put back if it fails before any update."""
+
+    folder: Path
+    origin: Mapping[str, Any]
+    begun: bool = False
+    has_trained: bool = False
+    _set_aside: list[tuple[Path, Path]] = field(default_factory=list)
+
+    def begin(self, config: TrainConfig, *, replaces: Iterable[str]) -> None:
+        """Set aside the files that `replaces` names, and write the settings."""
+        self.begun = True
+        hidden = f"{_REPLACED}{time.time_ns()}"
+        with writing(self.folder):
+            for path in self._existing(replaces):
+                (path.parent / hidden).mkdir(exist_ok=True)
+                self._set_aside.append((path.rename(path.parent / hidden / path.name), path))
+            if self._set_aside:
+                (self.folder / hidden).mkdir(exist_ok=True)
+                kept = Path(shutil.copy(self.folder / CONFIG, self.folder / hidden))
+                self._set_aside.append((kept, self.folder / CONFIG))
+        run_folder.write_config(self.folder, config, self.origin)
+
+    def finish(self) -> None:
+        with writing(self.folder):
+            for path in [*self.folder.glob(f"{_REPLACED}*"), *self.folder.glob(f"{CHECKPOINTS}/{_REPLACED}*")]:
+                remove(path)
+
+    def undo(self, config: TrainConfig) -> None:
+        if self._set_aside and not self.has_trained:
+            for path in self._existing(() if config.resume else run_folder.WRITTEN):
+                remove(path)
+            for aside, path in reversed(self._set_aside):
+                aside.replace(path)
+            for hidden in {aside.parent for aside, _ in self._set_aside}:
+                hidden.rmdir()
+
+    def _existing(self, names: Iterable[str]) -> Iterator[Path]:
+        for path in (self.folder / name for name in names):
+            if path.name == CHECKPOINTS and path.is_symlink():  # The link stays, so that new ones go to that disk too.
+                yield from [*path.glob("iteration-*"), *path.glob("warm-start-*")]
+            elif os.path.lexists(path):
+                yield path
+
+
+@contextmanager
+def claimed(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Claim]:
+    out = config.out and Path(config.out)
+    if out and (taken := run_folder.names_taken(out)) and not run_folder.holds_run(out):
+        raise InputError(f"{out} holds no run, but has a {taken[0]} that one would replace; give --out another folder.")
+    target = out or Path("runs")
+    missing = [path for path in (target, *target.parents) if not path.exists()]
+    folder = run_folder.make_folder(out)
+    claim, is_new = Claim(folder, origin), False
+    try:
+        with _locked(folder):
+            if is_new := not run_folder.holds_run(folder):
+                # At once, so that a run that is killed while it loads can be resumed by its folder alone.
+                run_folder.write_config(folder, config, origin)
+            else:
+                _check_existing(folder, config, origin)
+            try:
+                yield claim
+            except Exception:
+                claim.undo(config)
+                raise
+    except KeyboardInterrupt as stop:
+        if is_new or claim.begun or config.resume:
+            stop.add_note(f"Go on with: tjpo train --resume --out {shlex.quote(str(folder))}")
+        raise
+    except Exception:
+        if is_new and not claim.begun:  # Wrong settings leave nothing behind.
+            for name in (CONFIG, LOCK):
+                remove(folder / name)
+            for path in [folder] * (out is None) + missing:
+                with suppress(OSError):
+                    path.rmdir()
+        raise
+
+
+def _locked(folder: Path) -> AbstractContextManager[Any]:
+    """The system releases the lock however the process ends."""
+    with writing(folder):
+        try:
+            return FileLock(folder / LOCK).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another run is using {folder}; stop that one, or give --out another folder.") from None
+
+
+def _check_existing(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:
+    if config.resume:
+        _check_same_run(folder, config, origin)
+    elif not config.overwrite:
+        raise InputError(
+            f"{folder} already holds a run; pass --resume to go on with it or --overwrite to replace it, "
+            "or give --out another folder."
+        )
+    elif any(
+        source.resolve().is_relative_to((folder / name).resolve())
+        for source in _sources(config.model)
+        for name in (MODEL, CHECKPOINTS)
+    ):
+        raise InputError(
+            f"replacing {folder} would delete the model that this run starts from; give --out another folder."
+        )
+
+
+def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:
+    stored = run_folder.read_config(folder)
+    given = json.loads(as_json(run_folder.settings_of(config)))
+    changes = {
+        name: value
+        for name, value in given.items()
+        if value != stored[name]
+        and name not in FREE_TO_CHANGE
+        and not (value is None and name in ("descriptor", "preset"))
+    }
+    conflicts = [
+        f"{name} is {stored[name]!r}, not {value!r}"
+        for name, value in changes.items()
+        if name not in CHANGEABLE_ON_RESUME or (name == "iterations" and value < stored[name])
+    ]
+    if conflicts:
+        raise InputError(
+            f"the run in {folder} has other settings: {'; '.join(conflicts)}. "
+            "Leave those flags out, or start a new run with --model set to one of its checkpoints."
+        )
+    if any(stored.get(name) != origin.get(name) for name in ("method", "made_env_in_python")):
+        raise InputError(f"resume {folder} as it was started: with the same make_env and advantage, or with neither.")
+    is_idle = run_folder.is_finished(folder) and "iterations" not in changes
+    has_metrics = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
+    if has_metrics and not is_idle and not any(folder.glob(f"{CHECKPOINTS}/[!.]*")):
+        raise InputError(
+            f"{folder} has the metrics of earlier iterations and no checkpoint to go on from; "
+            f"restore its {CHECKPOINTS}/, or start again with --overwrite."
+        )
+    for name, value in () if is_idle else changes.items():
+        follows = " The learning-rate schedule now follows the new total." * (name == "iterations")
+        print(f"The run goes on with {name} {value} in place of {stored[name]}.{follows}")
+
+
+def _sources(model: str | None) -> Iterator[Path]:
+    """The model's folder and, if that holds an adapter, the folder of its base."""
+    if model:
+        yield Path(model)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Loading it reports what is wrong with it.
+            yield Path(json.loads(Path(model, "adapter_config.json").read_bytes())["base_model_name_or_path"])

@@ -1,0 +1,98 @@
+"""An evaluation on disk: its figures in eval.json, and its episodes in episodes.jsonl."""
+
+import json
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tjpo_gym.agents.run.files import as_json, atomically, read_json, reading
+from tjpo_gym.agents.run.run_folder import EPISODES, EVALUATION
+from tjpo_gym.contract.conventions import WRAPPERS_KEYS, raw_observation, sketch_of
+from tjpo_gym.records import Episode, Group, Info, Step
+
+_LARGEST_ARRAY = 1000
+
+
+def write_evaluation(
+    folder: Path, summary: Mapping[str, Any], groups: Sequence[Group], sketch: Callable[[Episode], Any] | None = None
+) -> None:
+    """Write both files. Earlier ones stay until both new ones are complete."""
+    left_out: set[str] = set()
+    with atomically(folder / EVALUATION) as figures, atomically(folder / EPISODES) as episodes:
+        figures.write_text(_strict_json(summary, indent=2) + "\n", encoding="utf-8")
+        with episodes.open("w", encoding="utf-8") as file:
+            for rollout, episode in (item for group in groups for item in enumerate(group.episodes)):
+                drawing = {"sketch": sketch_of(sketch, episode)} if sketch else {}
+                print(_strict_json(_episode_record(episode, rollout, left_out) | drawing), file=file)
+        (folder / EVALUATION).unlink(missing_ok=True)  # It arrives last, so it never stands beside others' episodes.
+    if left_out:
+        logging.getLogger(__name__).warning(
+            "Warning: %s leaves out the large arrays in %s.", EPISODES, ", ".join(sorted(left_out))
+        )
+
+
+def read_evaluation(folder: Path) -> dict[str, Any]:
+    return read_json(folder / EVALUATION)
+
+
+def read_groups(folder: Path) -> Iterator[Group]:
+    return (group for group, _ in read_groups_with_sketches(folder))
+
+
+def read_groups_with_sketches(folder: Path) -> Iterator[tuple[Group, list[Any]]]:
+    episodes: list[Episode] = []
+    sketches: list[Any] = []
+    with reading(folder / EPISODES) as path, path.open("rb") as file:
+        for record in map(json.loads, filter(bytes.strip, file)):
+            if record.pop("rollout") == 0 and episodes:
+                yield Group(episodes[0].task_id, tuple(episodes)), sketches
+                episodes, sketches = [], []
+            sketches.append(record.pop("sketch", None))
+            episodes.append(Episode(**record | {"steps": tuple(Step(**step) for step in record["steps"])}))
+        yield Group(episodes[0].task_id, tuple(episodes)), sketches
+
+
+def _strict_json(content: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps(json.loads(as_json(content), parse_constant=lambda _: None), indent=indent, allow_nan=False)
+
+
+def _without_large_arrays(value: Any, name: str, left_out: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_large_arrays(part, f"{name}[{key!r}]", left_out) for key, part in value.items()}
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], str | int | float):
+        return [_without_large_arrays(part, name, left_out) for part in value]
+    array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+    if isinstance(array, np.ndarray) and array.size > _LARGEST_ARRAY and array.dtype.kind not in "UO":
+        left_out.add(name)
+        # The checksum keeps states apart, where the array is one.
+        return f"<left out: an array of shape {array.shape}, checksum {zlib.crc32(array.tobytes()):08x}>"
+    return value
+
+
+def _episode_record(episode: Episode, rollout: int, left_out: set[str]) -> dict[str, Any]:
+    """The episode with the environment's own observations, of which the prompts can be made again."""
+
+    def kept(info: Info) -> Info:
+        return _without_large_arrays({key: info[key] for key in info if key not in WRAPPERS_KEYS}, "info", left_out)
+
+    return {
+        "task_id": episode.task_id,
+        "rollout": rollout,
+        "success": episode.success,
+        "initial_observation": raw_observation(episode.initial_observation, episode.initial_info),
+        "initial_info": kept(episode.initial_info),
+        "steps": [
+            {
+                "observation": raw_observation(step.observation, step.info),
+                "action": step.action,
+                "reward": step.reward,
+                "info": kept(step.info),
+            }
+            for step in episode.steps
+        ],
+    }

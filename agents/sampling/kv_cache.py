@@ -1,0 +1,115 @@
+"""The state of a batch of replies while they are being written."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from transformers import Cache, DynamicLayer
+
+from tjpo_gym.agents.model.packed_model import Network, Stem
+from tjpo_gym.agents.model.packing import Query
+from tjpo_gym.agents.policy.trie import Tokens
+from tjpo_gym.agents.sampling.thin_products import fp32_cpu_layers, thin_products
+
+
+class Continuations(Protocol):
+    first_logits: torch.Tensor  # A row for each reply.
+
+    def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
+        """Append a token to each reply that goes on. Returns those replies, in any order, and their next logits."""
+
+
+class SharedPrompts:
+    """Runs each distinct prompt once, and gives its keys and values to all of its replies.
+
+    They live in one block, with the prompts aligned at their ends. The usual cache would be copied whole at each token.
+    """
+
+    def __init__(self, network: Network, prompts: Sequence[Tokens], stem: Stem, max_tokens: int) -> None:
+        self._network, self._replies = network, list(range(len(prompts)))
+        self._layers = fp32_cpu_layers(network.model)
+        self._filled = max(map(len, prompts))
+        self._starts = [self._filled - len(prompt) for prompt in prompts]
+        replies_to = defaultdict(list)
+        for reply, prompt in enumerate(prompts):
+            replies_to[prompt].append(reply)
+
+        first_logits: dict[Tokens, torch.Tensor] = {}
+        for rows in network.passes([Query(prompt, [()]) for prompt in replies_to], stem):
+            paths = {prompt: (i, path) for i, row in enumerate(rows) for (prompt, _), path in row.paths.items()}
+            logits, cache = network.forward(rows, [(i, path[-1]) for i, path in paths.values()], stem, keep_cache=True)
+            # Axes: layer, keys or values, row, head, column, feature.
+            states = torch.stack([torch.stack([part.to(network.dtype) for part in layer[:2]]) for layer in cache])
+            if not first_logits:
+                layers, _, _, heads, _, features = states.shape
+                self._block = states.new_zeros(layers, 2, len(prompts), heads, self._filled + max_tokens, features)
+            for prompt, (i, path) in paths.items():
+                own = states[:, :, i, None][..., path, :]
+                self._block[:, :, replies_to[prompt], :, self._filled - len(prompt) : self._filled] = own
+            first_logits.update(zip(paths, logits, strict=True))
+        self.first_logits = torch.stack([first_logits[prompt] for prompt in prompts])
+
+    def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
+        # The last row takes the place of a finished one, so that the others need not move.
+        for row in reversed(range(len(self._replies))):
+            if self._replies[row] not in tokens:
+                last = self._replies.pop()
+                if row < len(self._replies):
+                    self._replies[row] = last
+                    self._block[:, :, row] = self._block[:, :, len(self._replies)]
+
+        self._filled += 1
+        device = self._block.device
+        starts = torch.tensor([[self._starts[reply]] for reply in self._replies], device=device)
+        visible = torch.arange(self._filled, device=device) >= starts
+        with thin_products(self._layers, len(tokens)):
+            output = self._network(
+                input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
+                position_ids=self._filled - 1 - starts,
+                attention_mask=self._network.additive_mask(visible[:, None]),
+                cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
+                use_cache=True,
+            )
+        return list(self._replies), output.logits[:, -1]
+
+
+class _InPlace(DynamicLayer):
+    """A layer's part of the block, of which the last column is still to be written."""
+
+    def __init__(self, states: torch.Tensor) -> None:
+        super().__init__()
+        self._states = states
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = self._states[0], self._states[1]
+        keys[:, :, -1:], values[:, :, -1:] = key_states, value_states
+        return keys, values
+
+
+class PromptByPrompt:
+    """For any other model: the replies to one prompt, which need no padding, with the model's own cache."""
+
+    def __init__(self, network: Network, prompt: Tokens, count: int) -> None:
+        self._network = network
+        self._cache: Cache | None = None
+        self._unread = torch.tensor([prompt], device=network.model.device)
+        copies = self._unread.new_zeros(count)
+        self.first_logits, self._unread = self._read()[copies], self._unread[copies]
+        if self._cache is not None:
+            self._cache.reorder_cache(copies)  # What beam search uses, so every kind of cache has it.
+
+    def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
+        # Not every kind of cache can drop a row, so finished replies get a filler.
+        new = self._unread.new_tensor([[tokens.get(reply, 0)] for reply in range(len(self._unread))])
+        self._unread = torch.cat([self._unread, new], dim=1) if self._cache is None else new
+        return list(tokens), self._read()[list(tokens)]
+
+    def _read(self) -> torch.Tensor:
+        past: dict[str, Any] = {} if self._cache is None else {"cache": self._cache}
+        with self._network.logits_at((slice(None), slice(-1, None))):
+            output = self._network(input_ids=self._unread, use_cache=True, **past)
+        self._cache = getattr(output, "cache", None)
+        return output.logits[:, -1]

@@ -1,0 +1,125 @@
+"""Runs this file as a script in one process and in two, with the variables that torchrun sets."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tjpo_gym.agents import TrainConfig, train
+from tjpo_gym.agents.learner import Learner
+from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.optimizer import Optimizer
+
+
+def first_steps_only(group):
+    """The steps with a gradient then share one prompt, which goes to one process."""
+    return [[float(number)] + [0.0] * (len(episode.steps) - 1) for number, episode in enumerate(group.episodes)]
+
+
+def no_gradient(group):
+    return [[0.0] * len(episode.steps) for episode in group.episodes]
+
+
+SMALL = {"tiny_layers": 1, "tiny_width": 16, "warm_start_tasks": 12, "iterations": 2, "eval_tasks": 5}
+GAME = {"env": "tjpo_gym/Sokoban-v0", "env_kwargs": {"max_steps": 4}, "prompt": "{observation}", "groups": 3}
+RECIPE = {"kl_weight": 0.5, "entropy_weight": 0.1, "dual_clip": 3.0, "minibatch_size": 40, "warm_start_steps": 2}
+CASES = {
+    "constrained": (RECIPE, None),
+    "free": (RECIPE | {"replies": "free", "max_reply_tokens": 4, "eval_every": 1}, None),
+    "one-without-rows": ({"groups": 1, "eval_tasks": 1}, first_steps_only),
+    "all-without-rows": ({}, no_gradient),
+}
+
+
+def play_all_cases(folder):
+    size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    if size > 1:  # torchrun's usual store would listen on every interface.
+        torch.distributed.init_process_group("gloo", (folder / "rendezvous").as_uri(), world_size=size, rank=rank)
+    assert Team(torch.device("cpu")).size == size
+    step, add_up = Optimizer.step, Team.add_up_gradients
+    for name, (changes, advantage) in CASES.items():
+        seen = {"gradients": [], "had_rows": []}
+
+        def noting_step(self, *share, seen=seen, **loss):
+            seen["gradients"].append([p.grad if p.grad is None else p.grad.clone() for p in self._parameters])
+            return step(self, *share, **loss)
+
+        def noting_add_up(self, model, seen=seen):
+            seen["had_rows"].append(next(model.parameters()).grad is not None)
+            add_up(self, model)
+
+        Optimizer.step, Team.add_up_gradients = noting_step, noting_add_up
+        train(TrainConfig(out=folder / name, device="cpu", **SMALL | GAME | changes), advantage=advantage)
+        torch.save(seen, folder / f"{name}-{rank}.pt")
+    Optimizer.step, Team.add_up_gradients = step, add_up
+    stop_and_resume(TrainConfig(out=folder / "resumed", device="cpu", resume=True, **SMALL | GAME | RECIPE))
+
+
+def stop_and_resume(config):
+    """Every process gets SIGTERM in its first iteration, as from torchrun."""
+    learn = Learner.learn
+
+    def signalled(self, steps):
+        Learner.learn = learn
+        signal.raise_signal(signal.SIGTERM)
+        return learn(self, steps)
+
+    Learner.learn = signalled
+    with pytest.raises(KeyboardInterrupt):
+        train(config)
+    train(config)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    alone, together = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("together")
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    team = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": loopback}
+    launches = [(alone, {}), *((together, team | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01")]
+    processes = [subprocess.Popen([sys.executable, __file__, f], env=os.environ | more) for f, more in launches]
+    try:
+        assert [process.wait(timeout=600) for process in processes] == [0, 0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return alone, together
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_make_the_updates_and_the_files_of_one(folders, case):
+    alone, together = folders
+    expected = torch.load(alone / f"{case}-0.pt")["gradients"]
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(together / f"{case}-{rank}.pt")["gradients"], expected, atol=2e-4, rtol=0)
+    weights = [load_file(folder / case / "model" / "model.safetensors") for folder in folders]
+    torch.testing.assert_close(*weights, atol=5e-5, rtol=0)
+    assert (together / case / "episodes.jsonl").read_bytes() == (alone / case / "episodes.jsonl").read_bytes()
+    lines = [map(json.loads, (folder / case / "metrics.jsonl").read_bytes().splitlines()) for folder in folders]
+    for one, two in zip(*lines, strict=True):
+        same = [name for name in one if "second" not in name and name != "work_saved"]
+        assert [two[name] for name in same] == pytest.approx([one[name] for name in same], abs=1e-4)
+
+
+@pytest.mark.parametrize(("case", "busy"), [("constrained", 2), ("one-without-rows", 1), ("all-without-rows", 0)])
+def test_the_work_is_shared_as_each_case_intends(folders, case, busy):
+    had_rows = [torch.load(folders[1] / f"{case}-{rank}.pt")["had_rows"] for rank in (0, 1)]
+    assert {sum(update) for update in zip(*had_rows, strict=True)} == {busy}
+
+
+def test_two_processes_that_are_stopped_and_resumed_end_as_if_unbroken(folders):
+    resumed, unbroken = folders[1] / "resumed", folders[1] / "constrained"
+    assert (resumed / "checkpoints" / "iteration-000001").is_dir()
+    for name in ("model/model.safetensors", "episodes.jsonl"):
+        assert (resumed / name).read_bytes() == (unbroken / name).read_bytes()
+    assert len((resumed / "metrics.jsonl").read_bytes().splitlines()) == 2
+
+
+if __name__ == "__main__":
+    play_all_cases(Path(sys.argv[1]))

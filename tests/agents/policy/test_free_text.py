@@ -1,0 +1,162 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from plain import (
+    ALIKE,
+    ARCHITECTURES,
+    PROMPTS,
+    next_logits,
+    random_model,
+    random_policy,
+    settings,
+    take_gradient,
+    token_scores,
+    watch_passes,
+)
+from tjpo_gym import Turn
+from tjpo_gym.agents.agent import make_policy
+from tjpo_gym.agents.policy.base import Decoding
+from tjpo_gym.agents.policy.free_text import Written
+from tjpo_gym.agents.sampling.engine import Completion, LocalEngine, Request
+from tjpo_gym.contract.conventions import command_in
+
+
+def turns(prompts, count=1):
+    return [Turn(prompt, {}, np.random.default_rng(seed)) for prompt in prompts for seed in range(count)]
+
+
+def engine_of(policy, batch_size=64):
+    return LocalEngine(policy.network, policy.decoding, max_tokens=6, batch_size=batch_size)
+
+
+class Recital:
+    """An engine that says a text for as long as it is let."""
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def complete(self, requests):
+        ends = (n for n in range(1, len(self.tokens)) if requests[0].is_complete(self.tokens[:n]))
+        return [Completion(tuple(self.tokens[: next(ends, None)]), ())]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining):
+    decoding = Decoding(temperature=1.3, presence_penalty=0.8, repetition_penalty=1.7)
+    policy = random_policy(architecture, decoding, replies="free", token_budget=40)
+    engine = engine_of(policy, batch_size=5)
+    for prompts in (ALIKE[:1], ALIKE, PROMPTS):  # What they have in common shrinks to nothing.
+        cases = [(prompt, seed, 1 + (5 * seed + len(prompt)) % 7) for prompt in prompts for seed in range(3)]
+        requests = [
+            Request(policy.encode(prompt), np.random.default_rng(seed), lambda tokens, n=length: len(tokens) == n)
+            for prompt, seed, length in cases
+        ]
+        for (prompt, seed, length), (tokens, log_probs) in zip(cases, engine.complete(requests), strict=True):
+            rng = np.random.default_rng(seed)
+            assert len(tokens) == min(length, 6)
+            for index, token in enumerate(tokens):
+                plain = next_logits(policy, prompt, tokens[:index]).detach().log_softmax(dim=0)
+                assert log_probs[index] == pytest.approx(plain[token].item(), abs=1e-4)
+                assert plain[:token].exp().sum() - 1e-4 < 1 - rng.random() < plain[: token + 1].exp().sum() + 1e-4
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("changes", [{}, {"token_budget": 16, "gradient_checkpointing": True}], ids=["whole", "cut"])
+def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, changes, monkeypatch):
+    if changes:
+        monkeypatch.setattr("tjpo_gym.agents.policy.free_text._LOGITS_AT_ONCE", 700)
+    policy = random_policy(architecture, replies="free", temperature=0.7, **changes)
+    replies = [(5,), (6,), (5, 6, 7), (5, 6, 8), (5, 9, 7, 7), (5, 6, 7)]
+    cases = [(prompt, tokens) for prompt in (PROMPTS[2], *ALIKE[:2]) for tokens in replies]
+    indices, found = [], []
+    for scores in policy.score([Written(policy.encode(prompt), tokens) for prompt, tokens in cases], entropy=True):
+        (scores.log_probs + scores.entropies).sum().backward()
+        indices += scores.indices
+        found.append(torch.stack(scores[1:], dim=1))
+    gradient = take_gradient(policy.model)
+
+    policy = random_policy(architecture, replies="free", temperature=0.7)
+    plain = torch.stack([torch.stack(s) for i in indices for s in token_scores(policy, cases[i][0], None, cases[i][1])])
+    plain.sum().backward()
+    assert sorted(indices) == list(range(len(cases)))
+    torch.testing.assert_close(torch.cat(found), plain, atol=1e-4, rtol=0)
+    assert (gradient - take_gradient(policy.model)).norm() < 1e-4 * gradient.norm()
+
+
+def test_tokens_come_from_the_whole_distribution_whatever_the_checkpoint_prefers():
+    model, tokenizer = random_model()
+    model.generation_config.update(do_sample=True, top_k=5, temperature=0.1, repetition_penalty=3.0)
+    policy = make_policy(model, tokenizer, settings(replies="free", max_reply_tokens=1, decode_batch_size=9000))
+    policy = policy.decoded_with(Decoding(temperature=3))
+    counts = Counter(reply.extra.choice.tokens[0] for reply in policy.sampler()(turns(["Hm"], 9000)))
+    expected = next_logits(policy, "Hm", ()).detach().double().softmax(dim=0).cpu().numpy()
+    assert len(counts) > 250
+    assert chisquare([counts[token] for token in range(len(expected))], 9000 * expected).pvalue > 0.001
+
+
+def test_a_prompt_is_run_once_and_finished_replies_are_dropped():
+    policy = random_policy(replies="free")
+    shapes, prompt = watch_passes(policy.model), policy.encode(PROMPTS[0])
+    rng = np.random.default_rng(0)
+    engine_of(policy).complete([Request(prompt, rng, lambda tokens, n=n: len(tokens) == n) for n in (2, 1, 4, 2)])
+    assert shapes == [(1, len(prompt)), (3, 1), (1, 1), (1, 1)]
+
+
+def test_replies_share_their_prompt_in_the_update_and_logits_are_made_only_for_them():
+    policy = random_policy(replies="free")
+    shapes, prompt, heads = watch_passes(policy.model), policy.encode(PROMPTS[1]), []
+    policy.model.lm_head.register_forward_hook(lambda _, arguments, logits: heads.append(logits.shape[1]))
+    list(policy.score([Written(prompt, (token, 7, 8)) for token in range(4)]))
+    assert (shapes, heads) == ([(1, len(prompt) + 4 * 2)], [1 + 4 * 2])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said", "rest"),
+    [
+        ("Hm", "<think>So.</think><action>look</action>", " and more"),
+        ("Hm", "<think>Not <action>go</action>.</think><action>look</action>", "<action>go</action>"),
+        ("Hm <think>\n", "Not <action>go</action>.</think><action>look</action>", " and more"),
+        ("Hm", "</action> <action></action> never a command", ""),
+    ],
+)
+def test_a_reply_ends_with_its_first_action_outside_a_thought(prompt, said, rest):
+    policy = random_policy(replies="free")
+    (reply,) = policy.sampler(Recital(policy.tokenizer.encode(said + rest)))(turns([prompt]))
+    assert reply.text == "<think>" * ("<think>" in prompt) + said
+
+
+def test_a_thought_that_the_template_opened_must_be_closed_before_an_action_counts():
+    policy = random_policy(replies="free")
+    (reply,) = policy.sampler(Recital(policy.tokenizer.encode("Or <action>go</action>? No")))(turns(["Hm <think>"]))
+    assert command_in(reply.text) == ""
+    assert policy.tokenizer.decode(policy.choice_of("Hm <think>", (), "go").tokens) == "</think><action>go</action>"
+
+
+@pytest.mark.parametrize("end", ["<end>", "<stop>"])
+def test_any_end_token_ends_a_reply_and_is_trained_but_not_said(end):
+    model, tokenizer = random_model()
+    tokenizer.add_special_tokens({"eos_token": "<end>", "pad_token": "<end>", "extra_special_tokens": ["<stop>"]})
+    model.generation_config.eos_token_id = [tokenizer.convert_tokens_to_ids("<stop>")]
+    policy = make_policy(model, tokenizer, settings(replies="free"))
+    # Spelled letter by letter, which the tokenizer would not do.
+    tokens = [*tokenizer.convert_tokens_to_ids([*"look"]), tokenizer.convert_tokens_to_ids(end)]
+    (reply,) = policy.sampler(Recital([*tokens, 5, 5]))(turns(["Hm"]))
+    assert (reply.text, reply.extra.choice.tokens) == ("look", tuple(tokens))
+
+
+def test_a_broken_model_is_not_sampled():
+    policy = random_policy(replies="free")
+    policy.model.lm_head.weight.data.fill_(float("nan"))
+    with pytest.raises(FloatingPointError):
+        policy.sampler()(turns(["Hm"]))
+
+
+def test_a_prompt_must_leave_room_for_the_reply():
+    with pytest.raises(ValueError, match="lower max_reply_tokens"):
+        random_policy("gpt2-eager", replies="free", max_reply_tokens=1024)
+    with pytest.raises(ValueError, match="takes 25 tokens without any history, and only 24"):
+        random_policy("gpt2-eager", replies="free", max_reply_tokens=1000).sampler()(turns([" desk" * 25]))

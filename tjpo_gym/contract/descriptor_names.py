@@ -1,0 +1,98 @@
+"""Finds the descriptor that a name stands for: the environment's own, a template, or `module:attribute`."""
+
+import inspect
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import gymnasium
+
+from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.descriptors import Descriptor, as_vector, locating_errors, require_descriptor
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Episode, Group
+from tjpo_gym.templates import Commands, EpisodeFunction, Named, Transitions, Verbs, Visits
+
+_MOST_NAMED_AXES = 64
+_MOST_VERBS_IN_PAIRS = 16
+
+Examples = Callable[[], Sequence[Episode]]  # Played only if they are needed.
+
+
+def find_descriptors(
+    own: Mapping[str, Any], probe: Callable[[], Sequence[Group]], name: str | None
+) -> tuple[str, dict[str, Descriptor]]:
+    """The name of the chosen descriptor, and that one together with the environment's `own`."""
+    examples = cache(lambda: [episode for group in probe() for episode in group.episodes])
+    found = {key: _as_descriptor(key, value, examples) for key, value in own.items()}
+    name = name or next(iter(found), None) or _default_template(examples())
+    if name not in found:
+        found[name] = _template(name, examples) or _as_descriptor(name, _imported(name, list(found)), examples)
+    return name, found
+
+
+def own_descriptors(env: gymnasium.Env) -> dict[str, Any]:
+    offered = optional_attribute(env, "descriptors") or {}
+    if not hasattr(offered, "items"):
+        raise InputError(f"the environment's `descriptors` must be a dict of descriptors by name; got {offered!r}.")
+    return dict(offered)
+
+
+def _default_template(examples: Sequence[Episode]) -> str:
+    """Whole commands, unless there are so many that only their verbs can say how a task was approached."""
+    many_commands = len(_commonest(Commands(), examples)) > _MOST_NAMED_AXES
+    return "verbs" if many_commands and len(_commonest(Verbs(), examples)) > 2 else "commands"
+
+
+def _template(name: str, examples: Examples) -> Descriptor | None:
+    def known(template: Named, most: int = _MOST_NAMED_AXES) -> list[str]:
+        return sorted(_commonest(template, examples())[:most])
+
+    match name.partition("="):
+        case "commands", "", _:
+            return Commands(known(Commands()))
+        case "verbs", "", _:
+            return Verbs(known(Verbs()))
+        case "transitions", "", _:
+            return Transitions(known(Verbs(), _MOST_VERBS_IN_PAIRS))
+        case "visits", _, key:
+            return Visits(known(Visits(key=key or None)), key=key or None)
+    return None
+
+
+def _commonest(template: Named, examples: Sequence[Episode]) -> list[str]:
+    def names(episode: Episode) -> Iterator[str]:
+        for time in [0, *(time for time, step in enumerate(episode.steps, start=1) if step.valid)]:
+            yield from template.names(episode, time)
+
+    return [name for name, _ in Counter(name for episode in examples for name in names(episode)).most_common()]
+
+
+def _imported(name: str, own: Sequence[str]) -> Any:
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
+        choices = ", ".join([*own, "commands", "verbs", "transitions", "visits", "visits=KEY"])
+        raise InputError(f"descriptor must be one of {choices}, or module:attribute; got {name!r}.")
+    try:
+        imported = pkgutil.resolve_name(f"{module}:")
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # The module is there, and lacks something of its own.
+        raise InputError(f"descriptor {name!r}: there is no module {module!r} here; leave out any .py.") from None
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError:
+        raise InputError(f"descriptor {name!r}: {imported.__file__} has no {attribute!r}.") from None
+
+
+def _as_descriptor(name: str, found: Any, examples: Examples) -> Descriptor:
+    found = found() if inspect.isclass(found) else found
+    if callable(found) and not hasattr(found, "labels"):
+        with locating_errors(name, example := examples()[0]):
+            value = as_vector(found(example))
+        axes = 1 if value is None else len(value)
+        return EpisodeFunction(found, labels=[f"axis {axis}" for axis in range(axes)] if axes > 1 else None)
+    require_descriptor(name, found)
+    return found

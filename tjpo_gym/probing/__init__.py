@@ -1,0 +1,1 @@
+"""Plays an environment at random, to learn what it is like and to check it."""

@@ -1,0 +1,57 @@
+"""Scripted policies, for environments under `ParseAction`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
+
+import gymnasium
+
+from tjpo_gym.contract.conventions import admissible_actions, format_reply, listed_actions
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Info, Reply, Turn
+from tjpo_gym.rollout.runner import map_turns
+
+
+def random_player(turns: Sequence[Turn]) -> list[Reply]:
+    return [Reply(format_reply(command)) for command in map_turns(_random_command, turns)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expert:
+    """Follows `ExpertAdvice`, but plays a random admissible command, if there are any, with probability `noise`."""
+
+    noise: float = 0.0
+
+    def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
+        return [Reply(format_reply(self._command(turn))) for turn in turns]
+
+    def _command(self, turn: Turn) -> str:
+        slips = turn.rng.random() < self.noise and listed_actions(turn.info)
+        return _random_command(turn) if slips else turn.info["expert_action"]
+
+
+class ExpertAdvice(gymnasium.Wrapper):
+    """Adds `info["expert_action"]`, since a policy cannot reach an environment that lives in a worker."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        if not env.has_wrapper_attr("expert_action"):
+            raise InputError(
+                "the expert, and so a warm start, needs the environment's expert_action(); "
+                "add one, or train with warm_start_steps 0."
+            )
+        self._advise = env.get_wrapper_attr("expert_action")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, info | {"expert_action": self._advise()}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        advice = "" if terminated or truncated else self._advise()
+        return observation, reward, terminated, truncated, info | {"expert_action": advice}
+
+
+def _random_command(turn: Turn) -> str:
+    commands = admissible_actions(turn.info)
+    return commands[turn.rng.integers(len(commands))]

@@ -1,0 +1,181 @@
+"""Plays groups of episodes in lockstep."""
+
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from tjpo_gym.contract.conventions import is_success, require_task, state_of, task_of
+from tjpo_gym.errors import InputError, require_integer, require_positive
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
+from tjpo_gym.rollout.local_pool import EnvFactory
+from tjpo_gym.rollout.step_context import Place
+from tjpo_gym.rollout.vector import LockstepVectorEnv
+
+Task = int | str  # A seed for `reset`, or a task id.
+Result = TypeVar("Result")
+
+
+class GroupRunner:
+    """Plays each task `group_size` times, and asks the policy for all unfinished episodes' actions at once.
+
+    Args:
+        make_env: Returns a new environment, with its wrappers. Its episodes must end.
+        group_size: Episodes for each task.
+        workers: Processes that share the environments. With 0 they run in this one. The results are the same.
+        timeout: Seconds after which a worker that is still in one reset or step counts as hung.
+        max_groups: The most groups in play at once, which bounds the memory that the environments take.
+        max_envs: The most environments that are open at once. Below `group_size`, a group is played in parts.
+    """
+
+    def __init__(
+        self,
+        make_env: EnvFactory,
+        *,
+        group_size: int = 8,
+        workers: int = 0,
+        timeout: float = 600.0,
+        max_groups: int = 64,
+        max_envs: int | None = None,
+    ) -> None:
+        if not callable(make_env):
+            raise InputError(f"make_env must be a function that makes a new environment; got {make_env!r}.")
+        require_integer("group_size", group_size, 1)
+        require_integer("workers", workers, 0)
+        require_positive("timeout", timeout)
+        require_integer("max_groups", max_groups, 1)
+        if max_envs is not None:
+            require_integer("max_envs", max_envs, 1)
+        self._make_env = make_env
+        self._group_size = group_size
+        self._workers, self._timeout = workers, timeout
+        most = min(max_groups * group_size, max_envs or max_groups * group_size)
+        self._num_envs = most // group_size * group_size or most
+        self._envs: LockstepVectorEnv | None = None
+
+    def collect(self, policy: Policy, tasks: Iterable[Task], *, seed: int = 0) -> list[Group]:
+        """One group for each task, in order. A task is a seed for `reset` (an integer) or a task id (a string).
+
+        An episode's random stream depends only on `seed`, the task and the rollout's number.
+        """
+        if isinstance(tasks, str):
+            raise InputError(f"tasks must be a list of seeds or task ids; got the single string {tasks!r}.")
+        size = self._group_size
+        queue = [(task, rollout) for task in map(_checked, tasks) for rollout in range(size)]
+        episodes: list[Episode] = []
+        first_starts: dict[Task, tuple[str, str]] = {}
+        try:
+            for start in range(0, len(queue), self._num_envs):
+                episodes += self._play(policy, queue[start : start + self._num_envs], seed, first_starts)
+        except BaseException:
+            self.close()  # Workers may hold unread answers, which the next call would take for its own.
+            raise
+        return [Group(episodes[at].task_id, tuple(episodes[at : at + size])) for at in range(0, len(episodes), size)]
+
+    def close(self) -> None:
+        """Close the environments and stop the workers. A later `collect` starts new ones."""
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _play(
+        self, policy: Policy, rollouts: Sequence[tuple[Task, int]], seed: int, first_starts: dict[Task, tuple[str, str]]
+    ) -> list[Episode]:
+        if self._envs is None:
+            self._envs = LockstepVectorEnv(
+                self._make_env,
+                num_envs=self._num_envs,
+                group_size=self._group_size,
+                workers=self._workers,
+                timeout=self._timeout,
+            )
+        resets = [_reset_arguments(task, seed) for task, _ in rollouts]
+        rngs = [np.random.default_rng([derive_seed("policy", seed, task), rollout]) for task, rollout in rollouts]
+        observations, infos = self._envs.reset(options={"members": resets})
+        starts = list(zip(observations, infos["member"], strict=True))
+        for (task, rollout), start in zip(rollouts, starts, strict=False):
+            if rollout == 0:
+                first_starts[task] = task_of(*start), state_of(*start)
+            _check_start(task, start, first_starts[task])
+
+        steps: list[list[Step]] = [[] for _ in resets]
+        episodes: dict[int, Episode] = {}
+        playing = list(range(len(resets)))
+        while playing:
+            turns = [Turn(observations[m], infos["member"][m], rngs[m]) for m in playing]
+            try:
+                replies = policy(turns)
+            except Exception as error:
+                culprit = vars(error).pop("turn", None)
+                member = next((m for m, turn in zip(playing, turns, strict=True) if turn is culprit), playing[0])
+                place = Place(resets[member], starts[member], len(steps[member]) + 1)
+                if culprit is None:
+                    error.add_note(f"The policy was given {len(turns)} turns, the first of them {place}.")
+                    raise
+                with place:
+                    raise
+            _check_replies(replies, len(playing))
+            actions: list[str | None] = [None] * self._envs.num_envs
+            for member, reply in zip(playing, replies, strict=True):
+                actions[member] = reply.text
+            observations, rewards, terminated, truncated, infos = self._envs.step(actions)
+            for member, reply in zip(playing, replies, strict=True):
+                reward, info = float(rewards[member]), infos["member"][member]
+                steps[member].append(Step(observations[member], reply.text, reward, info, extra=reply.extra))
+                if terminated[member] or truncated[member]:
+                    success = is_success(reward, terminated[member], info)
+                    episodes[member] = Episode(task_of(*starts[member]), *starts[member], tuple(steps[member]), success)
+            playing = [member for member in playing if member not in episodes]
+        return [episodes[member] for member in range(len(rollouts))]
+
+
+def map_turns(function: Callable[[Turn], Result], turns: Sequence[Turn]) -> list[Result]:
+    """Apply `function` to each turn. An error is marked with its turn, so that the runner can name the task."""
+    results = []
+    for turn in turns:
+        try:
+            results.append(function(turn))
+        except Exception as error:
+            vars(error)["turn"] = turn
+            raise
+    return results
+
+
+def _checked(task: object) -> Task:
+    if isinstance(task, str):
+        return task
+    if isinstance(task, Integral) and int(task) >= 0:
+        return int(task)
+    raise InputError(f"a task must be a seed (a whole number of at least 0) or a task id (a string); got {task!r}.")
+
+
+def _check_replies(replies: Sequence[Reply], turns: int) -> None:
+    if len(replies) != turns:
+        raise InputError(f"the policy must give one reply for each of {turns} turns; got {len(replies)}.")
+    if not isinstance(replies[0], Reply):
+        raise InputError(f"the policy must give each action as a Reply(text); got {replies[0]!r}.")
+
+
+def _reset_arguments(task: Task, seed: int) -> dict[str, Any]:
+    if isinstance(task, int):
+        return {"seed": task}
+    return {"seed": derive_seed("environment", seed, task), "options": {"task_id": task}}
+
+
+def _check_start(task: Task, start: tuple[Any, Info], first_start: tuple[str, str]) -> None:
+    """Advantages compare a group's episodes, which means nothing unless they all began alike."""
+    if (task_of(*start), state_of(*start)) != first_start:
+        raise InputError(
+            f"the copies of the environment started differently for task {task!r}; "
+            "make reset() call super().reset(seed=seed) and draw only from self.np_random."
+        )
+    if isinstance(task, str):
+        require_task(task, *start)

@@ -1,0 +1,121 @@
+"""A host of environments in a process of its own."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from tjpo_gym.errors import WorkerError
+from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalHost, Method
+
+_SECONDS_TO_CLOSE, _SECONDS_BETWEEN_LOOKS = 10.0, 0.2
+_PLACE_BYTES = 4096
+
+
+class Pulse:
+    """Where a worker is, and since when. In shared memory, the parent can read it when the worker cannot say."""
+
+    def __init__(self) -> None:
+        self._place, self._time = multiprocessing.RawArray("c", _PLACE_BYTES), multiprocessing.RawValue("d")
+
+    def __call__(self, place: object) -> None:
+        self._place.raw = str(place).encode(errors="replace")[: _PLACE_BYTES - 1] + b"\0"
+        self._time.value = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._time.value
+
+    def __str__(self) -> str:
+        return self._place.value.decode(errors="replace")
+
+
+class WorkerHost:
+    def __init__(self, make_env: EnvFactory, timeout: float) -> None:
+        self._pipe, far_end = multiprocessing.Pipe()
+        self._pulse, self._timeout = Pulse(), timeout
+        arguments = (CloudpickleWrapper(make_env), far_end, self._pulse)
+        self._process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
+        self._process.start()
+        far_end.close()
+
+    def send(self, method: Method, calls: Calls) -> None:
+        self._pulse("between two steps")
+        with contextlib.suppress(ConnectionError):  # `receive` reports the death.
+            self._pipe.send((method, calls))
+
+    def receive(self) -> dict[int, tuple]:
+        # A process that the environment started may keep the pipe open after the worker's death.
+        while not self._pipe.poll(_SECONDS_BETWEEN_LOOKS) and self._process.is_alive():
+            if self._pulse.seconds > self._timeout:
+                self._process.kill()
+                raise WorkerError(
+                    f"an environment worker hung for {self._timeout:g} seconds {self._pulse}; "
+                    "raise the timeout if it is only slow."
+                )
+        try:
+            answer = self._pipe.recv() if self._pipe.poll() else None
+        except (EOFError, OSError):
+            answer = None
+        if answer is None:
+            self._process.join(_SECONDS_TO_CLOSE)
+            raise WorkerError(
+                f"an environment worker died with exit code {self._process.exitcode} {self._pulse}; "
+                "use workers=0 to debug it."
+            )
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        """Give the worker time to finish its batch and to close each environment, and then end it."""
+        self._pulse("while it closed")
+        with contextlib.suppress(EOFError, OSError):
+            self._pipe.send(None)
+            while self._process.is_alive() and self._pulse.seconds < min(self._timeout, _SECONDS_TO_CLOSE):
+                if self._pipe in wait([self._pipe, self._process.sentinel], _SECONDS_BETWEEN_LOOKS):
+                    self._pipe.recv_bytes()  # An answer that nobody reads could block it.
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _serve(make_env: EnvFactory, pipe: Connection, pulse: Pulse) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's handler.
+    # A daemon may not start processes. The parent still holds it for one, and so does not wait for it at its exit.
+    multiprocessing.current_process().daemon = False
+    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
+    with contextlib.closing(LocalHost(make_env, pulse)) as host, contextlib.suppress(EOFError, ConnectionError):
+        while request := pipe.recv():
+            try:
+                host.send(*request)
+                pipe.send(host.receive())
+            except Exception as error:
+                pipe.send(_portable(error))
+
+
+def _exit_with_the_parent() -> None:
+    """Even in the middle of a step. A forked worker holds both ends of its pipe, so that would never tell it."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os._exit(1)
+
+
+def _portable(error: Exception) -> Exception:
+    """The error with its traceback as text, since a traceback cannot be pickled and some errors cannot either."""
+    note = "In the environment worker:\n" + "".join(traceback.format_exception(error))
+    try:
+        portable = pickle.loads(pickle.dumps(error))
+    except Exception:
+        portable = RuntimeError(f"{type(error).__name__}: {error}")
+    portable.add_note(note)
+    return portable

@@ -10,8 +10,8 @@ from tjpo_gym.agents import warm_start
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model import pretrained, tiny
-from tjpo_gym.agents.model.packed_model import Network
-from tjpo_gym.agents.policy.base import Choice, LanguagePolicy
+from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
 from tjpo_gym.agents.policy.constrained import ConstrainedPolicy
 from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
@@ -25,7 +25,7 @@ _ROOM_FOR_A_COMMAND = 64
 
 def starting_policy(
     config: TrainConfig, environments: Environments, device: torch.device, saved: Path | None = None
-) -> tuple[LanguagePolicy, list[Choice]]:
+) -> tuple[LanguagePolicy, list[TokenizedReply]]:
     """A pretrained model, a tiny one or a `saved` checkpoint, and what its warm start is still to imitate."""
     seed, examples = derive_seed("weights", config.seed), []
     if name := saved or config.model:
@@ -57,20 +57,18 @@ def starting_policy(
     # The tiny model's examples are older than its tokenizer, so their prompts have not been cut to fit.
     if not examples or not all(policy.encode.fits(example.prompt) for example in examples):
         examples = warm_start.gather_examples(config, environments)
-    return policy, warm_start.choices_to_imitate(policy, examples)
+    return policy, warm_start.sft_targets(policy, examples)
 
 
 def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> LanguagePolicy:
     if config.gradient_checkpointing:
         pretrained.checkpoint_layers(model)
-    network = Network(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
-    limit, embeddings = _prompt_limit(config, network.context), model.get_input_embeddings().num_embeddings
+    packed = PackedModel(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
+    limit, embeddings = _prompt_limit(config, packed.context), model.get_input_embeddings().num_embeddings
     encode = PromptEncoder(tokenizer, limit, embeddings, config.chat_date)
     if config.replies == "constrained":
-        return ConstrainedPolicy(network, encode)
-    return FreeTextPolicy(
-        network, encode, max_reply_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
-    )
+        return ConstrainedPolicy(packed, encode)
+    return FreeTextPolicy(packed, encode, max_reply_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size)
 
 
 def _prompt_limit(config: TrainConfig, context: int | None) -> int | None:

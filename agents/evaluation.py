@@ -8,7 +8,7 @@ from tjpo_gym.agents.agent import starting_policy
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import Decoding, LanguagePolicy
 from tjpo_gym.agents.run.monitor import count_cut_prompts
 from tjpo_gym.contract.conventions import raw_observation
@@ -25,7 +25,7 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(
-    player: LanguagePolicy | Policy, config: TrainConfig, environments: Environments, team: Team
+    player: LanguagePolicy | Policy, config: TrainConfig, environments: Environments, parallel: DataParallel
 ) -> Evaluation:
     if isinstance(player, LanguagePolicy):
         decoding = Decoding(
@@ -39,7 +39,7 @@ def evaluate(
         environments.runner(make_env, config.eval_rollouts) as runner,
         memory_advice("sampling"),
     ):
-        groups = team.collect(runner, player, environments.eval_tasks, seed=config.seed)
+        groups = parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
     figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
     return Evaluation(figures | {"cut_prompts": count_cut_prompts(groups)}, groups)
 
@@ -47,10 +47,10 @@ def evaluate(
 def evaluate_by_name(name: str, config: TrainConfig, environments: Environments) -> Evaluation:
     """Of a scripted player, or of a Hugging Face model or folder."""
     config = replace(config, model=name, warm_start_steps=0, lora_rank=0, gradient_checkpointing=False)
-    team = Team(choose_device(config))
+    parallel = DataParallel(choose_device(config))
     with memory_advice("loading the model"):
-        player = SCRIPTED.get(name) or starting_policy(config, environments, team.device)[0]
-    return evaluate(player, config, environments, team)
+        player = SCRIPTED.get(name) or starting_policy(config, environments, parallel.device)[0]
+    return evaluate(player, config, environments, parallel)
 
 
 def conditions(config: TrainConfig, environments: Environments, groups: list[Group]) -> dict[str, Any]:

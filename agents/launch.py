@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.run import run_folder
-from tjpo_gym.agents.run.lock import claimed
+from tjpo_gym.agents.run.lock import lock_folder
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.records import Estimator
 from tjpo_gym.rollout.local_pool import EnvFactory
@@ -32,19 +32,19 @@ def train(
     origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
     if make_env or make_eval_env:
         origin["made_env_in_python"] = True
-    with Signals() as signals, claimed(config, origin) if is_leader() else nullcontext() as claim:
+    with Signals() as signals, lock_folder(config, origin) if is_main_process() else nullcontext() as locked:
         if config.resume and config.out and _has_reached(Path(config.out), config.iterations):
             print(f"The run in {config.out} has already finished. To extend it, add --iterations NEW_TOTAL.")
             return Path(config.out)
         from tjpo_gym.agents.environments import Environments
         from tjpo_gym.agents.trainer import run
 
-        return run(config, Environments(config, make_env, make_eval_env), advantage, claim, signals)
+        return run(config, Environments(config, make_env, make_eval_env), advantage, locked, signals)
 
 
 def _has_reached(folder: Path, iterations: int) -> bool:
     return run_folder.is_finished(folder) and run_folder.read_config(folder)["iterations"] >= iterations
 
 
-def is_leader() -> bool:
+def is_main_process() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) == 1 or int(os.environ.get("RANK", 0)) == 0

@@ -12,8 +12,8 @@ import torch
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.model.reference import Reference
-from tjpo_gym.agents.optim.batches import LARGE_GAP, MergedRow, backward_loss, log_probs_of, merge
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.batches import LARGE_GAP, MergedRow, backward_loss, logprobs_of, merge
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import Optimizer
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample
 from tjpo_gym.errors import InputError
@@ -25,8 +25,8 @@ _LARGEST_ADVANTAGE = 1e16  # The gradient's norm squares it, in float32.
 
 
 class Learner:
-    def __init__(self, policy: LanguagePolicy, config: TrainConfig, team: Team) -> None:
-        self._policy, self._config, self._team = policy, config, team
+    def __init__(self, policy: LanguagePolicy, config: TrainConfig, parallel: DataParallel) -> None:
+        self._policy, self._config, self._parallel = policy, config, parallel
         self._reference = Reference(policy.model) if config.kl_weight else None
         self._optimizer = Optimizer(
             policy.model,
@@ -37,24 +37,24 @@ class Learner:
 
     def learn(self, steps: Steps) -> dict[str, Any]:
         """One update for each mini-batch. Every process is given all steps, and computes its part of each update."""
-        policy, config, team = self._policy, self._config, self._team
+        policy, config, parallel = self._policy, self._config, self._parallel
         if not (largest := np.abs([advantage for _, advantage in steps]).max()) < _LARGEST_ADVANTAGE:
             raise InputError(
                 f"an advantage of {largest:.3g} would overflow the gradient; scale the environment's rewards down."
             )
         batches = _minibatches(steps, config)
         merged = [merge(batch, config) for batch in batches]
-        mine = [team.part_of(rows, [row.choice for row in rows]) for rows in merged]
+        mine = [parallel.shard(rows, [row.choice for row in rows]) for rows in merged]
         gap, totals, updates = None, Counter[str](), []
         for index, (batch, rows) in enumerate(zip(batches, mine, strict=True)):
             self._add_reference(rows)
-            tokens = sum(sample.choice.decided for sample, _ in batch)
-            sums = team.total(backward_loss(policy, rows, config, tokens=tokens, on_policy=gap is None))
+            tokens = sum(sample.choice.num_scored_tokens for sample, _ in batch)
+            sums = parallel.all_reduce(backward_loss(policy, rows, config, tokens=tokens, on_policy=gap is None))
             if gap is None and sums["tokens"]:
                 gap = sums["gap"] / sums["tokens"]
                 if gap > LARGE_GAP:
                     self._rescore(mine[index + 1 :])
-            team.add_up_gradients(policy.model)
+            parallel.all_reduce_gradients(policy.model)
             applied = self._optimizer.step(config.updates / len(batches), loss=sums["loss"])
             updates.append({"loss": sums["loss"], "merged_rows": len(merged[index])} | applied)
             totals.update(sums)
@@ -79,14 +79,14 @@ class Learner:
     def _add_reference(self, rows: Sequence[MergedRow]) -> None:
         if self._reference:
             with self._reference.in_place_of_the_model():
-                for row, log_probs in zip(rows, log_probs_of(self._policy, rows), strict=True):
-                    row.reference = log_probs
+                for row, logprobs in zip(rows, logprobs_of(self._policy, rows), strict=True):
+                    row.reference = logprobs
 
     def _rescore(self, batches: Sequence[Sequence[MergedRow]]) -> None:
         """Take the old log-probabilities from the trainer's own passes, so that rounding is not clipped as change."""
         for rows in batches:
-            for row, log_probs in zip(rows, log_probs_of(self._policy, rows), strict=True):
-                row.old = log_probs
+            for row, logprobs in zip(rows, logprobs_of(self._policy, rows), strict=True):
+                row.old = logprobs
 
 
 def _minibatches(steps: Steps, config: TrainConfig) -> list[Steps]:

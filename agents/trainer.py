@@ -18,12 +18,12 @@ from tjpo_gym.agents.evaluation import Evaluation, conditions, evaluate
 from tjpo_gym.agents.learner import Learner
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.model.pretrained import save_pretrained
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import Decoding, LanguagePolicy
 from tjpo_gym.agents.run import checkpoint, monitor, provenance, run_folder
 from tjpo_gym.agents.run.checkpoints import Checkpoints
 from tjpo_gym.agents.run.files import atomically
-from tjpo_gym.agents.run.lock import Claim
+from tjpo_gym.agents.run.lock import LockedFolder
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.hashing import derive_seed
@@ -31,57 +31,64 @@ from tjpo_gym.records import Estimator
 
 
 def run(
-    config: TrainConfig, environments: Environments, advantage: Estimator | None, claim: Claim | None, signals: Signals
+    config: TrainConfig,
+    environments: Environments,
+    advantage: Estimator | None,
+    locked: LockedFolder | None,
+    signals: Signals,
 ) -> Path:
-    """Only the leading process has the `claim`, and writes."""
+    """Only the leading process has the `locked`, and writes."""
     config = replace(config, descriptor=environments.descriptor)
-    team = Team(choose_device(config))
+    parallel = DataParallel(choose_device(config))
     monitor.check_trackers(config)
-    folder: Path = team.from_leader(lambda: claim and claim.folder)
-    saved = team.from_leader(
+    folder: Path = parallel.broadcast(lambda: locked and locked.folder)
+    saved = parallel.broadcast(
         lambda: checkpoint.newest_whole(folder / run_folder.CHECKPOINTS) if config.resume else None
     )
     with memory_advice("loading the model"):
-        policy, to_imitate = starting_policy(config, environments, team.device, saved)
-    if claim:
-        claim.begin(config, replaces=[run_folder.EVALUATION] if config.resume else run_folder.WRITTEN)
-        size, device = policy.model.num_parameters(), team.device if team.size == 1 else f"{team.size} processes"
+        policy, sft_targets = starting_policy(config, environments, parallel.device, saved)
+    if locked:
+        locked.begin(config, replaces=[run_folder.EVALUATION] if config.resume else run_folder.WRITTEN)
+        size, device = (
+            policy.model.num_parameters(),
+            parallel.device if parallel.size == 1 else f"{parallel.size} processes",
+        )
         setting = f"{config.env}, descriptor {config.descriptor}, {size:,} parameters on {device}"
-        tqdm.write(f"{claim.origin['method']}: {setting}, " + (f"from {saved}" if saved else f"run folder {folder}"))
+        tqdm.write(f"{locked.origin['method']}: {setting}, " + (f"from {saved}" if saved else f"run folder {folder}"))
 
     last = None
     with (
-        Checkpoints(folder, policy, config, signals, saved, team.leads) as checkpoints,
+        Checkpoints(folder, policy, config, signals, saved, parallel.is_main_process) as checkpoints,
         closing(monitor.Monitor(config, folder, checkpoints.progress.iterations or 0))
-        if claim
+        if locked
         else nullcontext() as log,
     ):
         fingerprints = provenance.take_fingerprints(environments.tasks_fingerprint, environments.module)
-        if claim:
+        if locked:
             provenance.warn_of_changes(checkpoints.progress.fingerprints, fingerprints)
-            checkpoints.on_update = partial(setattr, claim, "has_trained", True)
+            checkpoints.on_update = partial(setattr, locked, "has_trained", True)
         checkpoints.progress.fingerprints = fingerprints
         earlier = checkpoints.progress.evaluations
-        if to_imitate:
+        if sft_targets:
             if config.model and not saved:
-                earlier["before_warm_start"] = evaluate(policy, config, environments, team).figures
+                earlier["before_warm_start"] = evaluate(policy, config, environments, parallel).figures
             with memory_advice("updating"):
-                warm_start.imitate(policy, to_imitate, config, team, checkpoints)
+                warm_start.run_sft(policy, sft_targets, config, parallel, checkpoints)
         if config.iterations:
             if "before_rl" not in earlier:
-                earlier["before_rl"] = evaluate(policy, config, environments, team).figures
-            last = _reinforce(policy, config, environments, team, advantage, log, checkpoints)
+                earlier["before_rl"] = evaluate(policy, config, environments, parallel).figures
+            last = _reinforce(policy, config, environments, parallel, advantage, log, checkpoints)
 
-    if claim:
+    if locked:
         with atomically(folder / run_folder.MODEL) as unfinished:
             save_pretrained(policy.model, policy.tokenizer, unfinished)
-    after, groups = last or evaluate(policy, config, environments, team)
-    if claim:
-        about = {"method": claim.origin["method"], "model": str(folder / run_folder.MODEL)}
+    after, groups = last or evaluate(policy, config, environments, parallel)
+    if locked:
+        about = {"method": locked.origin["method"], "model": str(folder / run_folder.MODEL)}
         about |= conditions(config, environments, groups)
         write_evaluation(folder, about | after | {"before_rl": after} | earlier, groups, environments.sketch)
-        claim.finish()
-    team.wait()
+        locked.finish()
+    parallel.wait()
     return folder
 
 
@@ -89,7 +96,7 @@ def _reinforce(
     policy: LanguagePolicy,
     config: TrainConfig,
     environments: Environments,
-    team: Team,
+    parallel: DataParallel,
     advantage: Estimator | None,
     log: monitor.Monitor | None,
     checkpoints: Checkpoints,
@@ -98,8 +105,8 @@ def _reinforce(
     policy = policy.decoded_with(Decoding(temperature=config.temperature))
     descriptor, start, latest = environments.descriptor, checkpoints.progress.iterations or 0, None
     with memory_advice("updating"):
-        checkpoints.follow_rl(learner := Learner(policy, config, team))
-    bar = {"desc": "RL", "initial": start, "total": config.iterations, "disable": team.hides_progress}
+        checkpoints.follow_rl(learner := Learner(policy, config, parallel))
+    bar = {"desc": "RL", "initial": start, "total": config.iterations, "disable": parallel.hides_progress}
     with (
         environments.runner(environments.for_training, config.group_size) as runner,
         trange(start, config.iterations, **bar) as progress,
@@ -109,19 +116,19 @@ def _reinforce(
             if not config.eval_every or done % config.eval_every:
                 return None
             runner.close()  # Or both sets of environments would be open at once.
-            began, result = perf_counter(), evaluate(policy, config, environments, team)
+            began, result = perf_counter(), evaluate(policy, config, environments, parallel)
             if log:
                 figures = monitor.evaluation_metrics(result.figures, descriptor, perf_counter() - began)
                 log.record_evaluation(done - 1, figures)
             return result
 
-        if start and team.from_leader(lambda: log and log.lacks_evaluation()):
+        if start and parallel.broadcast(lambda: log and log.lacks_evaluation()):
             latest = evaluate_if_due(start)
         for iteration in progress:
-            started, policy.network.tokens_run = perf_counter(), 0
+            started, policy.packed.tokens_run = perf_counter(), 0
             tasks = [derive_seed("training", config.seed, iteration, index) for index in range(config.groups)]
             with memory_advice("sampling"):
-                groups = team.collect(runner, policy.sampler(), tasks)
+                groups = parallel.collect(runner, policy.sampler(), tasks)
             played = perf_counter()
             terms = [custom_terms(g, advantage) if advantage else tjpo_terms(g, config, environments) for g in groups]
             estimated = perf_counter()
@@ -132,7 +139,9 @@ def _reinforce(
                 updated = perf_counter()
                 line |= monitor.rollout_metrics(groups, descriptor) | monitor.advantage_sizes(terms)
                 line |= monitor.timings(started, played, estimated, updated)
-                line |= monitor.work_metrics(line, team.total(Counter(run=policy.network.tokens_run))["run"], config)
+                line |= monitor.work_metrics(
+                    line, parallel.all_reduce(Counter(run=policy.packed.tokens_run))["run"], config
+                )
                 if log:
                     log.record(line, groups)
             latest = evaluate_if_due(iteration + 1)

@@ -10,9 +10,9 @@ from tqdm import trange
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import Optimizer
-from tjpo_gym.agents.policy.base import Choice, LanguagePolicy
+from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
 from tjpo_gym.agents.run.checkpoints import Checkpoints
 from tjpo_gym.contract.conventions import format_reply, listed_actions
 from tjpo_gym.errors import InputError
@@ -52,8 +52,8 @@ def texts_of(examples: Iterable[Example]) -> Iterator[str]:
         yield from map(format_reply, example.commands or [example.advice or ""])
 
 
-def choices_to_imitate(policy: LanguagePolicy, examples: Iterable[Example]) -> list[Choice]:
-    advised = (policy.choice_of(prompt, commands, advice) for prompt, commands, advice in examples if advice)
+def sft_targets(policy: LanguagePolicy, examples: Iterable[Example]) -> list[TokenizedReply]:
+    advised = (policy.tokenize_reply(prompt, commands, advice) for prompt, commands, advice in examples if advice)
     choices = [choice for choice in advised if choice is not None]
     if not choices:
         raise InputError(
@@ -63,8 +63,12 @@ def choices_to_imitate(policy: LanguagePolicy, examples: Iterable[Example]) -> l
     return choices
 
 
-def imitate(
-    policy: LanguagePolicy, choices: list[Choice], config: TrainConfig, team: Team, checkpoints: Checkpoints
+def run_sft(
+    policy: LanguagePolicy,
+    choices: list[TokenizedReply],
+    config: TrainConfig,
+    parallel: DataParallel,
+    checkpoints: Checkpoints,
 ) -> None:
     """Maximise the likelihood of the choices, under the same constraint, if any, as in sampling."""
     optimizer = Optimizer(
@@ -77,18 +81,18 @@ def imitate(
     start, size = checkpoints.progress.warm_start_steps, config.warm_start_batch_size
     stream = _shuffled_forever(choices, np.random.default_rng(derive_seed("imitation", config.seed)))
     stream = islice(stream, start * size, None)
-    bar = {"desc": "warm start", "initial": start, "total": config.warm_start_steps, "disable": team.hides_progress}
+    bar = {"desc": "warm start", "initial": start, "total": config.warm_start_steps, "disable": parallel.hides_progress}
     for _ in (progress := trange(start, config.warm_start_steps, **bar)):
         batch = list(islice(stream, size))
-        tokens = sum(choice.decided for choice in batch)
+        tokens = sum(choice.num_scored_tokens for choice in batch)
         total = 0.0
-        for scores in policy.score(team.part_of(batch, batch)):
-            loss = -scores.log_probs.sum() / tokens
+        for scores in policy.score(parallel.shard(batch, batch)):
+            loss = -scores.logprobs.sum() / tokens
             loss.backward()
             total += loss.item()
-        team.add_up_gradients(policy.model)
+        parallel.all_reduce_gradients(policy.model)
         with checkpoints.warm_start_step():
-            optimizer.step(loss=team.total(Counter({"loss": total}))["loss"])
+            optimizer.step(loss=parallel.all_reduce(Counter({"loss": total}))["loss"])
         progress.set_postfix(loss=f"{total:.3f}", refresh=False)
 
 
@@ -99,6 +103,6 @@ def _examples_in(episode: Episode) -> Iterator[Example]:
         yield Example(prompt, listed_actions(info), advice)
 
 
-def _shuffled_forever(choices: list[Choice], rng: np.random.Generator) -> Iterator[Choice]:
+def _shuffled_forever(choices: list[TokenizedReply], rng: np.random.Generator) -> Iterator[TokenizedReply]:
     while True:
         yield from (choices[index] for index in rng.permutation(len(choices)))

@@ -24,7 +24,7 @@ class Step(NamedTuple):
     options: list[list[int]] | None  # For each token of a constrained reply, those that were allowed.
 
     @property
-    def decided(self) -> int:
+    def num_scored_tokens(self) -> int:
         return sum(len(options) > 1 for options in self.options) if self.options else len(self.reply)
 
 
@@ -86,18 +86,18 @@ class PlainLoop(Side):
 
     def _update(self, batch: list[tuple[Sequence[Step], Sequence[float]]], old: list[torch.Tensor]) -> float:
         config = self.config
-        tokens = sum(step.decided for part, _ in batch for step in part)
-        for (part, advantages), old_log_probs in zip(batch, old, strict=True):
-            log_probs, entropies = self._score(self.model, part)
-            weights = log_probs.new_tensor([a for step, a in zip(part, advantages, strict=True) for _ in step.reply])
-            ratios = (log_probs - old_log_probs).exp()
+        tokens = sum(step.num_scored_tokens for part, _ in batch for step in part)
+        for (part, advantages), old_logprobs in zip(batch, old, strict=True):
+            logprobs, entropies = self._score(self.model, part)
+            weights = logprobs.new_tensor([a for step, a in zip(part, advantages, strict=True) for _ in step.reply])
+            ratios = (logprobs - old_logprobs).exp()
             gains = torch.minimum(ratios * weights, ratios.clamp(1 - config.clip, 1 + config.clip) * weights)
             if config.dual_clip:
                 gains = torch.where(weights < 0, torch.maximum(gains, config.dual_clip * weights), gains)
             if self.reference is not None:
                 with torch.no_grad():
                     at_start = self._score(self.reference, part)[0]
-                gains = gains - config.kl_weight * ((at_start - log_probs).exp() - (at_start - log_probs) - 1).clamp(
+                gains = gains - config.kl_weight * ((at_start - logprobs).exp() - (at_start - logprobs) - 1).clamp(
                     max=10
                 )
             (-(gains + config.entropy_weight * entropies).sum() / tokens).backward()
@@ -118,10 +118,10 @@ class PlainLoop(Side):
             for row, options in enumerate(options for step in steps for options in step.options or ()):
                 mask[row, options] = 0
             logits = logits + mask
-        log_probs = logits.log_softmax(dim=1)
+        logprobs = logits.log_softmax(dim=1)
         needs_entropy = self.config.entropy_weight and torch.is_grad_enabled()
-        entropies = -(log_probs.exp() * log_probs).sum(dim=1) if needs_entropy else 0
-        return log_probs[range(len(places)), [token for step in steps for token in step.reply]], entropies
+        entropies = -(logprobs.exp() * logprobs).sum(dim=1) if needs_entropy else 0
+        return logprobs[range(len(places)), [token for step in steps for token in step.reply]], entropies
 
 
 class Trl(Side):

@@ -18,7 +18,7 @@ from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.estimators import samples_with_advantages, tjpo_terms
 from tjpo_gym.agents.learner import Learner
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.sampling.engine import LocalEngine, Request
 from tjpo_gym.rollout.players import Expert
 
@@ -67,7 +67,7 @@ class Ours(Side):
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         super().__init__(model, tokenizer, config)
         self.policy = make_policy(model, tokenizer, config)
-        self.learner = Learner(self.policy, config, Team(model.device))
+        self.learner = Learner(self.policy, config, DataParallel(model.device))
 
     def iterate(self, tasks: Sequence[int]) -> tuple[list[Group], float]:
         """Play and learn. Returns the groups, and the mean norm of the gradients."""
@@ -87,7 +87,7 @@ class Ours(Side):
     def _writer(self) -> Any:
         config, policy = self.config, self.policy
         engine = ScriptedEngine(
-            policy.network, policy.decoding, max_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
+            policy.packed, policy.decoding, max_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
         )
         sampler = policy.sampler(engine)
 
@@ -101,5 +101,5 @@ class Ours(Side):
 class ScriptedEngine(LocalEngine):
     scripts: dict[np.random.Generator, Any]  # The tokens that are left to say, by the stream of their request.
 
-    def draw(self, log_probs: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
-        return super().draw(log_probs, requests).new_tensor([next(self.scripts[request.rng]) for request in requests])
+    def draw(self, logprobs: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+        return super().draw(logprobs, requests).new_tensor([next(self.scripts[request.rng]) for request in requests])

@@ -11,7 +11,7 @@ import tyro
 
 from tjpo_gym import agents
 from tjpo_gym.agents import TrainConfig
-from tjpo_gym.agents.launch import is_leader
+from tjpo_gym.agents.launch import is_main_process
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, normalized, with_line_breaks
@@ -22,7 +22,7 @@ _OF_THE_GAME = ("descriptor", "eval_split", "lowercase_commands", "no_action_cos
 
 def main(arguments: Sequence[str]) -> None:
     folder = agents.train(parse(arguments))
-    if is_leader():
+    if is_main_process():
         from tjpo_gym.scripts.summary import finish  # Late, as --help should not wait for matplotlib.
 
         finish(folder)

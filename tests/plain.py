@@ -78,16 +78,16 @@ def token_scores(policy, prompt, commands, tokens):
 
 def ppo_loss(policy, reference, rows, config):
     terms = []
-    for prompt, commands, tokens, old_log_probs, advantage in rows:
+    for prompt, commands, tokens, old_logprobs, advantage in rows:
         with torch.no_grad():
             at_start = token_scores(reference, prompt, commands, tokens)
         now = token_scores(policy, prompt, commands, tokens)
-        for (log_prob, entropy), (start, _), old in zip(now, at_start, old_log_probs, strict=True):
-            ratio = (log_prob - old).exp()
+        for (logprob, entropy), (start, _), old in zip(now, at_start, old_logprobs, strict=True):
+            ratio = (logprob - old).exp()
             gain = min(ratio * advantage, ratio.clamp(1 - config.clip, 1 + config.clip) * advantage)
             if advantage < 0 and config.dual_clip:
                 gain = max(gain, config.dual_clip * advantage)
-            kl = ((start - log_prob).exp() - (start - log_prob) - 1).clamp(max=10)
+            kl = ((start - logprob).exp() - (start - logprob) - 1).clamp(max=10)
             terms.append(gain + config.entropy_weight * entropy - config.kl_weight * kl)
     return -torch.stack(terms).mean()
 

@@ -36,7 +36,12 @@ def test_both_sides_play_the_same_valid_episodes_and_get_the_same_gradient(key, 
 
 
 def test_the_share_of_distinct_tokens():
-    from tjpo_gym.agents.policy.free_text import Written
+    from tjpo_gym.agents.policy.free_text import FreeTextReply
 
-    choices = [Written((1, 2), (3,)), Written((1, 2), (4,)), Written((1, 2), (3,)), Written((2,), (2, 3))]
+    choices = [
+        FreeTextReply((1, 2), (3,)),
+        FreeTextReply((1, 2), (4,)),
+        FreeTextReply((1, 2), (3,)),
+        FreeTextReply((2,), (2, 3)),
+    ]
     assert throughput.distinct_share(choices) == 7 / 12

@@ -24,7 +24,7 @@ _WEIGHTS_WORTH_JOINING = 2_000_000
 Place = tuple[int, int]  # A row of a pass, and a column.
 
 
-class Stem:
+class PrefixCache:
     """The keys and values of the tokens with which all prompts so far begin. Valid until the weights change."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Stem:
         )
 
 
-class Network:
+class PackedModel:
     """A model, with the precision and the memory in which it runs. `tokens_run` counts its work, padding included."""
 
     def __init__(self, model: PreTrainedModel, *, token_budget: int = 4096, bf16: bool = False) -> None:
@@ -71,23 +71,28 @@ class Network:
                 "lower max_prompt_tokens, or shorten the longest command."
             )
 
-    def passes(self, queries: Sequence[Query], stem: Stem | None = None) -> Iterator[list[Row]]:
-        """The rows of each forward pass. A `stem` is fitted to the queries, for `forward` to start from."""
+    def micro_batches(self, queries: Sequence[Query], prefix_cache: PrefixCache | None = None) -> Iterator[list[Row]]:
+        """The rows of each forward pass. A `prefix_cache` is fitted to the queries, for `forward` to start from."""
         longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
         self.require_room(longest)
         if not self.follows_trees(longest):
-            if stem:
-                stem.tokens = ()
+            if prefix_cache:
+                prefix_cache.tokens = ()
             return self._packer.as_chains(queries)
-        if stem and queries and self._packer.join_prompts:
-            self._fit(stem, [query.prompt for query in queries])
-        return self._packer.as_trees(queries, len(stem.tokens) if stem else 0)
+        if prefix_cache and queries and self._packer.join_prompts:
+            self._fit(prefix_cache, [query.prompt for query in queries])
+        return self._packer.as_trees(queries, len(prefix_cache.tokens) if prefix_cache else 0)
 
     def forward(
-        self, rows: Sequence[Row], places: Sequence[Place], stem: Stem | None = None, *, keep_cache: bool = False
+        self,
+        rows: Sequence[Row],
+        places: Sequence[Place],
+        prefix_cache: PrefixCache | None = None,
+        *,
+        keep_cache: bool = False,
     ) -> tuple[torch.Tensor, Any]:
         """The logits of the token after each place, and the cache of the whole rows if it is to be kept."""
-        width, cached = width_of(rows), len(stem.tokens) if stem else 0
+        width, cached = width_of(rows), len(prefix_cache.tokens) if prefix_cache else 0
 
         def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
             # On the right, where no real token of a causal model can see it.
@@ -102,7 +107,7 @@ class Network:
             inputs["position_ids"] = padded([row.positions for row in rows], 0)[:, cached:]
         if cached or keep_cache:
             # Not the model's own kind of cache, which might crop a wide row to a sliding window.
-            inputs["cache"] = stem.for_rows(len(rows)) if stem and cached else DynamicCache()
+            inputs["cache"] = prefix_cache.for_rows(len(rows)) if prefix_cache and cached else DynamicCache()
         wanted = torch.tensor([places], device=self.model.device)
         with self.logits_at((wanted[..., 0], wanted[..., 1] - cached)):
             output = self(**inputs, use_cache="cache" in inputs)
@@ -130,11 +135,14 @@ class Network:
         zeros = torch.zeros(visible.shape, dtype=self.dtype, device=visible.device)
         return zeros.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
 
-    def _fit(self, stem: Stem, prompts: Sequence[Tokens]) -> None:
+    def _fit(self, prefix_cache: PrefixCache, prompts: Sequence[Tokens]) -> None:
         # A prompt's last token must be run, for its logits.
         first, last = min(prompt[:-1] for prompt in prompts), max(prompt[:-1] for prompt in prompts)
         common = first[: common_length(first, last)]
-        if stem.cache is not None:
-            stem.tokens = common[: common_length(stem.tokens, common)]
+        if prefix_cache.cache is not None:
+            prefix_cache.tokens = common[: common_length(prefix_cache.tokens, common)]
         elif common:
-            stem.tokens, stem.cache = common, self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1]
+            prefix_cache.tokens, prefix_cache.cache = (
+                common,
+                self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1],
+            )

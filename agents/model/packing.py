@@ -70,10 +70,10 @@ class Packer:
     def as_trees(self, queries: Sequence[Query], cached: int = 0) -> Iterator[list[Row]]:
         """The rows of each pass. The first `cached` tokens, which all queries have, cost nothing."""
         if self.join_prompts or len({query.prompt for query in queries}) < len(queries):
-            teams = self._cheapest_cuts(sorted(queries), cached)
+            bins = self._cheapest_cuts(sorted(queries), cached)
         else:
-            teams = [[query] for query in queries]
-        return self._passes([[Row(team)] for team in teams])
+            bins = [[query] for query in queries]
+        return self._passes([[Row(parallel)] for parallel in bins])
 
     def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
         """The same for a model that cannot follow a tree: no row branches."""
@@ -91,11 +91,11 @@ class Packer:
             costs[:-1][width[:-1] > self.token_budget] = np.inf
             starts.append(int(costs.argmin()))
             best[end] = costs.min()
-        teams, end = [], len(queries)
+        bins, end = [], len(queries)
         while end:
-            teams.append(queries[starts[end - 1] : end])
+            bins.append(queries[starts[end - 1] : end])
             end = starts[end - 1]
-        return teams
+        return bins
 
     def _passes(self, inseparable: list[list[Row]]) -> Iterator[list[Row]]:
         batch: list[Row] = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.policy.base import Choice, LanguagePolicy, Sample
+from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, TokenizedReply
 
 # In float32, sampler and trainer agree far better than this. In bf16 they do not.
 LARGE_GAP = 1e-3
@@ -19,24 +19,28 @@ _MOST_KL = 10.0
 class MergedRow:
     """All of a mini-batch's steps with one choice. Clipping treats the two signs differently, so both sums are kept."""
 
-    choice: Choice
+    choice: TokenizedReply
     old: Sequence[float]
     reference: Sequence[float] = ()
-    gains: float = 0.0
-    losses: float = 0.0
+    positive_advantage: float = 0.0
+    negative_advantage: float = 0.0
     count: int = 0
 
 
 def merge(steps: Iterable[tuple[Sample, float]], config: TrainConfig) -> list[MergedRow]:
     """The distinct rows that have a gradient."""
-    rows: dict[Choice, MergedRow] = {}
-    for (choice, log_probs), advantage in steps:
-        row = rows.setdefault(choice, MergedRow(choice, log_probs))
-        row.gains += max(advantage, 0.0)
-        row.losses += min(advantage, 0.0)
+    rows: dict[TokenizedReply, MergedRow] = {}
+    for (choice, logprobs), advantage in steps:
+        row = rows.setdefault(choice, MergedRow(choice, logprobs))
+        row.positive_advantage += max(advantage, 0.0)
+        row.negative_advantage += min(advantage, 0.0)
         row.count += 1
     regularized = config.kl_weight or config.entropy_weight
-    return [row for row in rows.values() if row.choice.decided and (regularized or row.gains or row.losses)]
+    return [
+        row
+        for row in rows.values()
+        if row.choice.num_scored_tokens and (regularized or row.positive_advantage or row.negative_advantage)
+    ]
 
 
 def backward_loss(
@@ -51,21 +55,27 @@ def backward_loss(
     """
     sums: Counter[str] = Counter()
     scores = policy.score([row.choice for row in rows], entropy=bool(config.entropy_weight))
-    for indices, log_probs, entropies in scores:
+    for indices, logprobs, entropies in scores:
         scored = [rows[index] for index in indices]
-        old, gains, losses, counts = log_probs.new_tensor(
-            [(log_prob, row.gains, row.losses, row.count) for row in scored for log_prob in row.old]
+        old, positive_advantage, negative_advantage, counts = logprobs.new_tensor(
+            [
+                (logprob, row.positive_advantage, row.negative_advantage, row.count)
+                for row in scored
+                for logprob in row.old
+            ]
         ).T
-        gaps = (log_probs.detach() - old).abs()
+        gaps = (logprobs.detach() - old).abs()
         if on_policy:
-            old = log_probs.detach()
-        ratios = (log_probs - old).exp()
+            old = logprobs.detach()
+        ratios = (logprobs - old).exp()
         # min(ratio * A, clipped ratio * A) caps the ratio from above for A > 0, and from below for A < 0.
-        objective = gains * ratios.clamp(max=1 + config.clip) + losses * ratios.clamp(1 - config.clip, config.dual_clip)
+        objective = positive_advantage * ratios.clamp(max=1 + config.clip) + negative_advantage * ratios.clamp(
+            1 - config.clip, config.dual_clip
+        )
         objective = objective + config.entropy_weight * counts * entropies
         measures = {"tokens": torch.ones_like(old), "gap": gaps, "clipped": (ratios - 1).abs() > config.clip}
         if config.kl_weight:
-            log_ratios = log_probs.new_tensor([value for row in scored for value in row.reference]) - log_probs
+            log_ratios = logprobs.new_tensor([value for row in scored for value in row.reference]) - logprobs
             # The first cap keeps exp() finite, since infinity would turn the second one's zero gradient into NaN.
             log_ratios = log_ratios.clamp(max=_MOST_KL)
             measures["kl"] = (log_ratios.exp() - log_ratios - 1).clamp(max=_MOST_KL)
@@ -77,9 +87,9 @@ def backward_loss(
 
 
 @torch.no_grad()
-def log_probs_of(policy: LanguagePolicy, rows: Sequence[MergedRow]) -> list[list[float]]:
+def logprobs_of(policy: LanguagePolicy, rows: Sequence[MergedRow]) -> list[list[float]]:
     found: dict[int, list[float]] = {}
-    for indices, log_probs, _ in policy.score([row.choice for row in rows]):
-        parts = log_probs.cpu().split([rows[index].choice.decided for index in indices])
+    for indices, logprobs, _ in policy.score([row.choice for row in rows]):
+        parts = logprobs.cpu().split([rows[index].choice.num_scored_tokens for index in indices])
         found.update(zip(indices, (part.tolist() for part in parts), strict=True))
     return [found[index] for index in range(len(rows))]

@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
-from tjpo_gym.agents.policy.base import Choice
+from tjpo_gym.agents.policy.base import TokenizedReply
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Group, Policy
 from tjpo_gym.rollout.runner import GroupRunner, Task
@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 _PATIENCE = timedelta(hours=2)  # A process whose episodes end early waits for the longest ones of another.
 
 
-class Team:
+class DataParallel:
     def __init__(self, device: torch.device) -> None:
         launched = int(os.environ.get("WORLD_SIZE", 1))
         # Without `cpu`, processes on a CPU would each train alone.
@@ -32,12 +32,14 @@ class Team:
         self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
         if self.size != launched:
             raise InputError(f"{launched} processes were started, but they cannot work together on {device}.")
-        self.leads = self.rank == 0
+        self.is_main_process = self.rank == 0
         self.device = self.accelerator.device if self.size > 1 else device
-        self.hides_progress = None if self.leads else True  # For tqdm, which takes None as "unless on a terminal".
+        self.hides_progress = (
+            None if self.is_main_process else True
+        )  # For tqdm, which takes None as "unless on a terminal".
 
-    def from_leader(self, compute: Callable[[], Any]) -> Any:
-        return self._gather([compute()] if self.leads else [])[0][0]
+    def broadcast(self, compute: Callable[[], Any]) -> Any:
+        return self._gather([compute()] if self.is_main_process else [])[0][0]
 
     def wait(self) -> None:
         self._gather(None)
@@ -47,7 +49,7 @@ class Team:
         played = self._gather(runner.collect(policy, tasks[self.rank :: self.size], seed=seed))
         return [played[index % self.size][index // self.size] for index in range(len(tasks))]
 
-    def part_of(self, items: Sequence[Item], choices: Sequence[Choice]) -> Sequence[Item]:
+    def shard(self, items: Sequence[Item], choices: Sequence[TokenizedReply]) -> Sequence[Item]:
         """This process's share of the work, with like prompts together.
 
         A mini-batch may be smaller than a group, so it is not shared out by who played it: most would then wait.
@@ -62,19 +64,19 @@ class Team:
         mine = {prompt for prompt, end in ends if (end - work[prompt] / 2) * self.size // total == self.rank}
         return [item for item, choice in zip(items, choices, strict=True) if choice.prompt in mine]
 
-    def total(self, sums: Counter[str]) -> Counter[str]:
+    def all_reduce(self, sums: Counter[str]) -> Counter[str]:
         total: Counter[str] = Counter()
         for part in self._gather(sums):
             total.update(part)
         return total
 
-    def add_up_gradients(self, model: torch.nn.Module) -> None:
+    def all_reduce_gradients(self, model: torch.nn.Module) -> None:
         """Not DistributedDataParallel, which needs a backward pass in every process, even one with no rows."""
         if self.size == 1:
             return
         parameters = dict(model.named_parameters())
         # A weight that no process has used keeps no gradient, so that Adam leaves it as it would in one process.
-        used = self.total(Counter(name for name, parameter in parameters.items() if parameter.grad is not None))
+        used = self.all_reduce(Counter(name for name, parameter in parameters.items() if parameter.grad is not None))
         for name, parameter in parameters.items():
             if name in used:
                 own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

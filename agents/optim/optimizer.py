@@ -6,7 +6,7 @@ import torch
 
 from tjpo_gym.errors import NotFiniteError
 
-_RAMP_SHARE = 0.05
+_WARMUP_SHARE = 0.05
 
 
 class Optimizer:
@@ -33,7 +33,7 @@ class Optimizer:
             raise NotFiniteError(f"the loss or its gradient is not finite, so it was not applied; {cure}.")
         rate = self._peak_rate
         if self._updates:
-            rate *= min((self._done + share) / (_RAMP_SHARE * self._updates), 1 - self._done / self._updates)
+            rate *= min((self._done + share) / (_WARMUP_SHARE * self._updates), 1 - self._done / self._updates)
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
         self._adam.zero_grad()

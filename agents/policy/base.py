@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-from tjpo_gym.agents.model.packed_model import Network
+from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.policy.trie import Tokens
 from tjpo_gym.errors import NotFiniteError
@@ -17,7 +17,7 @@ from tjpo_gym.records import Policy
 IMPOSSIBLE = torch.finfo(torch.float32).min / 2  # A logit. It is finite, so that it adds 0 to the entropy and not NaN.
 
 
-class Choice(Protocol):
+class TokenizedReply(Protocol):
     """A reply to a prompt. Equal choices cost the model the same work, so they can share it."""
 
     @property
@@ -27,22 +27,22 @@ class Choice(Protocol):
     def tokens(self) -> Tokens: ...
 
     @property
-    def decided(self) -> int:
+    def num_scored_tokens(self) -> int:
         """How many of the reply's tokens had an alternative. Only those are scored."""
 
 
 class Sample(NamedTuple):
     """A choice, with the log-probability that each of its decided tokens had when it was drawn."""
 
-    choice: Choice
-    log_probs: tuple[float, ...]
+    choice: TokenizedReply
+    logprobs: tuple[float, ...]
 
 
 class Scores(NamedTuple):
     """One forward pass: which choices it scored, and a value for each of their decided tokens, end to end."""
 
     indices: list[int]
-    log_probs: torch.Tensor
+    logprobs: torch.Tensor
     entropies: torch.Tensor  # Zeros, unless they were asked for.
 
 
@@ -71,9 +71,9 @@ class Decoding:
 
 
 class LanguagePolicy(ABC):
-    def __init__(self, network: Network, encode: PromptEncoder) -> None:
-        self.network, self.encode, self.decoding = network, encode, Decoding()
-        self.model, self.tokenizer = network.model, encode.tokenizer
+    def __init__(self, packed: PackedModel, encode: PromptEncoder) -> None:
+        self.packed, self.encode, self.decoding = packed, encode, Decoding()
+        self.model, self.tokenizer = packed.model, encode.tokenizer
 
     def decoded_with(self, decoding: Decoding) -> Self:
         policy = copy(self)
@@ -89,17 +89,17 @@ class LanguagePolicy(ABC):
         """Log-probabilities, with gradients, a pass at a time."""
 
     @abstractmethod
-    def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Choice | None:
+    def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> TokenizedReply | None:
         """The shortest reply that gives `command`, or None if this policy cannot give it."""
 
 
-def require_finite(log_probs: torch.Tensor) -> None:
-    if not log_probs.isfinite().all():
+def require_finite(logprobs: torch.Tensor) -> None:
+    if not logprobs.isfinite().all():
         raise NotFiniteError(
             "the model's output is not finite. If this run has updated it, go on with --resume and a lower learning "
             "rate; otherwise check its weights, the precision and the temperature."
         )
 
 
-def entropies_of(log_probs: torch.Tensor) -> torch.Tensor:
-    return -(log_probs.exp() * log_probs).sum(dim=1)
+def entropies_of(logprobs: torch.Tensor) -> torch.Tensor:
+    return -(logprobs.exp() * logprobs).sum(dim=1)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tjpo_gym.agents.model.packed_model import Network, Stem
+from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
 from tjpo_gym.agents.model.packing import Query
 from tjpo_gym.agents.policy.base import IMPOSSIBLE, LanguagePolicy, Sample, Scores, entropies_of, require_finite
 from tjpo_gym.agents.policy.prompts import PromptEncoder
@@ -27,7 +27,7 @@ from tjpo_gym.rollout.runner import map_turns
 Node = tuple[Tokens, Fork]  # A fork, and the prompt behind which it stands.
 
 
-class Pick(NamedTuple):
+class ConstrainedReply(NamedTuple):
     """One of a trie's replies to a prompt."""
 
     prompt: Tokens
@@ -39,7 +39,7 @@ class Pick(NamedTuple):
         return self.trie.spellings[self.reply]
 
     @property
-    def decided(self) -> int:
+    def num_scored_tokens(self) -> int:
         return len(self.trie.paths[self.reply])
 
     @property
@@ -49,42 +49,42 @@ class Pick(NamedTuple):
 
 
 class ConstrainedPolicy(LanguagePolicy):
-    def __init__(self, network: Network, encode: PromptEncoder) -> None:
-        super().__init__(network, encode)
+    def __init__(self, packed: PackedModel, encode: PromptEncoder) -> None:
+        super().__init__(packed, encode)
         self.trie = lru_cache(maxsize=1024)(self._trie)
         self._encode_reply = lru_cache(maxsize=16384)(encode.encode_reply)
 
     def sampler(self) -> "Sampler":
         return Sampler(self)
 
-    def score(self, choices: Sequence[Pick], *, entropy: bool = False) -> Iterator[Scores]:
+    def score(self, choices: Sequence[ConstrainedReply], *, entropy: bool = False) -> Iterator[Scores]:
         decisions = [choice.decisions for choice in choices]
         by_prompt = defaultdict(list)
         for index, choice in enumerate(choices):
             by_prompt[choice.prompt].append(index)
-        for row_of, log_probs in self._forward(node for taken in decisions for node, _ in taken):
+        for row_of, logprobs in self._forward(node for taken in decisions for node, _ in taken):
             indices = [index for prompt in dict.fromkeys(prompt for prompt, _ in row_of) for index in by_prompt[prompt]]
             rows, options = torch.tensor([(row_of[node], option) for i in indices for node, option in decisions[i]]).T
-            entropies = entropies_of(log_probs)[rows] if entropy else log_probs.new_zeros(len(rows))
-            yield Scores(indices, log_probs[rows, options], entropies)
+            entropies = entropies_of(logprobs)[rows] if entropy else logprobs.new_zeros(len(rows))
+            yield Scores(indices, logprobs[rows, options], entropies)
 
-    def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Pick | None:
+    def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> ConstrainedReply | None:
         if command not in commands:
             return None
         trie = self.trie(commands)
-        return Pick(self.encode(prompt), trie, trie.replies.index(format_reply(command)))
+        return ConstrainedReply(self.encode(prompt), trie, trie.replies.index(format_reply(command)))
 
     @torch.inference_mode()
-    def distributions(self, nodes: Iterable[Node], stem: Stem) -> dict[Node, list[float]]:
+    def distributions(self, nodes: Iterable[Node], prefix_cache: PrefixCache) -> dict[Node, list[float]]:
         """The log-probability of each option at each of the nodes."""
         found: dict[Node, list[float]] = {}
-        for row_of, log_probs in self._forward(nodes, stem):
-            require_finite(log_probs)
-            found.update(zip(row_of, log_probs.tolist(), strict=True))
+        for row_of, logprobs in self._forward(nodes, prefix_cache):
+            require_finite(logprobs)
+            found.update(zip(row_of, logprobs.tolist(), strict=True))
         return found
 
     def _forward(
-        self, nodes: Iterable[Node], stem: Stem | None = None
+        self, nodes: Iterable[Node], prefix_cache: PrefixCache | None = None
     ) -> Iterator[tuple[dict[Node, int], torch.Tensor]]:
         """For each pass: the row of each distinct node, and log-probabilities of the shape (nodes, most options)."""
         forks: dict[Tokens, dict[Tokens, list[Fork]]] = defaultdict(lambda: defaultdict(list))
@@ -92,14 +92,14 @@ class ConstrainedPolicy(LanguagePolicy):
             forks[prompt][fork.prefix].append(fork)
         queries = [Query(prompt, list(by_prefix)) for prompt, by_prefix in forks.items()]
 
-        for rows in self.network.passes(queries, stem):
+        for rows in self.packed.micro_batches(queries, prefix_cache):
             places = {
                 (prompt, prefix): (index, row.paths[prompt, prefix][-1])
                 for index, row in enumerate(rows)
                 for prompt, prefixes in row.queries
                 for prefix in prefixes
             }
-            logits, _ = self.network.forward(rows, list(places.values()), stem)
+            logits, _ = self.packed.forward(rows, list(places.values()), prefix_cache)
             source = {(prompt, fork): i for i, (prompt, prefix) in enumerate(places) for fork in forks[prompt][prefix]}
             width = max(len(fork.options) for _, fork in source)
             options = [fork.options + (-1,) * (width - len(fork.options)) for _, fork in source]
@@ -130,7 +130,7 @@ class Sampler:
     """
 
     def __init__(self, policy: ConstrainedPolicy) -> None:
-        self._policy, self._stem = policy, Stem()
+        self._policy, self._prefix_cache = policy, PrefixCache()
         self._known: dict[tuple[str, tuple[str, ...]], Options] = {}
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
@@ -143,27 +143,29 @@ class Sampler:
             key = turn.observation, admissible_actions(turn.info)
             if key not in self._known and key not in new:
                 prompt, trie = new[key] = policy.encode(key[0]), policy.trie(key[1])
-                policy.network.require_room(len(prompt) + max((len(fork.prefix) for fork in trie.forks), default=0))
+                policy.packed.require_room(len(prompt) + max((len(fork.prefix) for fork in trie.forks), default=0))
             return key
 
         keys = map_turns(key_of, turns)
         nodes = ((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
-        log_probs = policy.distributions(nodes, self._stem)
+        logprobs = policy.distributions(nodes, self._prefix_cache)
         for key, (prompt, trie) in new.items():
-            self._known[key] = Options(prompt, trie, [log_probs[prompt, fork] for fork in trie.forks])
+            self._known[key] = Options(prompt, trie, [logprobs[prompt, fork] for fork in trie.forks])
         return [self._known[key] for key in keys]
 
 
 class Options:
     """The distribution over the replies to one prompt."""
 
-    def __init__(self, prompt: Tokens, trie: Trie, log_probs_by_fork: list[list[float]]) -> None:
+    def __init__(self, prompt: Tokens, trie: Trie, logprobs_by_fork: list[list[float]]) -> None:
         self._prompt, self.trie = prompt, trie
-        self._log_probs = [tuple([log_probs_by_fork[fork][option] for fork, option in path]) for path in trie.paths]
-        self._cumulative = list(accumulate(math.exp(sum(log_probs)) for log_probs in self._log_probs))
+        self._logprobs = [tuple([logprobs_by_fork[fork][option] for fork, option in path]) for path in trie.paths]
+        self._cumulative = list(accumulate(math.exp(sum(logprobs)) for logprobs in self._logprobs))
 
     def draw(self, rng: np.random.Generator) -> Reply:
         return self.reply(bisect(self._cumulative, rng.random() * self._cumulative[-1], hi=len(self._cumulative) - 1))
 
     def reply(self, index: int) -> Reply:
-        return Reply(self.trie.replies[index], Sample(Pick(self._prompt, self.trie, index), self._log_probs[index]))
+        return Reply(
+            self.trie.replies[index], Sample(ConstrainedReply(self._prompt, self.trie, index), self._logprobs[index])
+        )

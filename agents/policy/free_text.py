@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tjpo_gym.agents.model.packed_model import Network, Place
+from tjpo_gym.agents.model.packed_model import PackedModel, Place
 from tjpo_gym.agents.model.packing import Query
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
 from tjpo_gym.agents.policy.prompts import PromptEncoder
@@ -21,20 +21,22 @@ from tjpo_gym.rollout.runner import map_turns
 _LOGITS_AT_ONCE = 2**25
 
 
-class Written(NamedTuple):
+class FreeTextReply(NamedTuple):
     """A reply as it was sampled. Its text might not give the same tokens again."""
 
     prompt: Tokens
     tokens: Tokens
 
     @property
-    def decided(self) -> int:
+    def num_scored_tokens(self) -> int:
         return len(self.tokens)
 
 
 class FreeTextPolicy(LanguagePolicy):
-    def __init__(self, network: Network, encode: PromptEncoder, *, max_reply_tokens: int, batch_size: int = 64) -> None:
-        super().__init__(network, encode)
+    def __init__(
+        self, packed: PackedModel, encode: PromptEncoder, *, max_reply_tokens: int, batch_size: int = 64
+    ) -> None:
+        super().__init__(packed, encode)
         self.max_reply_tokens, self.batch_size = max_reply_tokens, batch_size
         listed = self.model.generation_config.eos_token_id
         self._end_tokens = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
@@ -43,16 +45,16 @@ class FreeTextPolicy(LanguagePolicy):
 
     def sampler(self, engine: Engine | None = None) -> Policy:
         engine = engine or LocalEngine(
-            self.network, self.decoding, max_tokens=self.max_reply_tokens, batch_size=self.batch_size
+            self.packed, self.decoding, max_tokens=self.max_reply_tokens, batch_size=self.batch_size
         )
         return partial(self._reply, engine)
 
-    def score(self, choices: Sequence[Written], *, entropy: bool = False) -> Iterator[Scores]:
+    def score(self, choices: Sequence[FreeTextReply], *, entropy: bool = False) -> Iterator[Scores]:
         # The last token is only predicted, so the model need not read it.
         readers = defaultdict(list)
         for index, (prompt, tokens) in enumerate(choices):
             readers[prompt, tokens[:-1]].append(index)
-        for rows in self.network.passes([Query(prompt, [read]) for prompt, read in readers]):
+        for rows in self.packed.micro_batches([Query(prompt, [read]) for prompt, read in readers]):
             indices: list[int] = []
             sources: list[int] = []
             places: dict[Place, int] = {}
@@ -62,12 +64,12 @@ class FreeTextPolicy(LanguagePolicy):
                     indices += readers[prompt, read]
                     sources += own * len(readers[prompt, read])
             targets = [token for index in indices for token in choices[index].tokens]
-            yield Scores(indices, *self._scores(self.network.forward(rows, list(places))[0], sources, targets, entropy))
+            yield Scores(indices, *self._scores(self.packed.forward(rows, list(places))[0], sources, targets, entropy))
 
-    def choice_of(self, prompt: str, commands: tuple[str, ...], command: str) -> Written:
+    def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> FreeTextReply:
         prompt_tokens = self.encode(prompt)
         closing = self.tokenizer.encode("</think>" * self._opens_thought(prompt_tokens), add_special_tokens=False)
-        return Written(prompt_tokens, (*closing, *self.encode.encode_reply(format_reply(command))))
+        return FreeTextReply(prompt_tokens, (*closing, *self.encode.encode_reply(format_reply(command))))
 
     def _scores(
         self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
@@ -89,8 +91,8 @@ class FreeTextPolicy(LanguagePolicy):
             for prompt, turn in zip(prompts, turns, strict=True)
         ]
         return [
-            Reply(self._said(prompt, tokens), Sample(Written(prompt, tokens), log_probs))
-            for prompt, (tokens, log_probs) in zip(prompts, engine.complete(requests), strict=True)
+            Reply(self._said(prompt, tokens), Sample(FreeTextReply(prompt, tokens), logprobs))
+            for prompt, (tokens, logprobs) in zip(prompts, engine.complete(requests), strict=True)
         ]
 
     def _is_complete(self, prompt: Tokens, tokens: Sequence[int]) -> bool:

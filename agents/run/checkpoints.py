@@ -27,14 +27,20 @@ class Checkpoints:
     """As a context, it saves on the way out of an interruption or an error, unless an update was half done."""
 
     def __init__(
-        self, run: Path, policy: LanguagePolicy, config: TrainConfig, signals: Signals, saved: Path | None, leads: bool
+        self,
+        run: Path,
+        policy: LanguagePolicy,
+        config: TrainConfig,
+        signals: Signals,
+        saved: Path | None,
+        is_main_process: bool,
     ) -> None:
         self._run, self._policy, self._config, self._signals = run, policy, config, signals
-        self._saved, self._leads = saved, leads
+        self._saved, self._is_main_process = saved, is_main_process
         self.progress = checkpoint.read_progress(saved) if saved else Progress()
         self._unsaved = False
         self.on_update: Callable[[], None] = lambda: None
-        if leads:
+        if is_main_process:
             if not saved and (run / METRICS).exists() and (run / METRICS).stat().st_size:  # All are damaged.
                 with writing(run / METRICS) as path:
                     path.replace(path.with_suffix(".earlier"))
@@ -104,7 +110,7 @@ class Checkpoints:
 
     def _save(self) -> None:
         self._unsaved = False  # If it fails, it is not tried again on the way out.
-        if self._leads:
+        if self._is_main_process:
             with writing(self._run / CHECKPOINTS) as folder:
                 for left_by_a_kill in folder.glob(f".*{PARTIAL}"):
                     remove(left_by_a_kill)

@@ -23,7 +23,7 @@ _REPLACED = ".replaced-"
 
 
 @dataclass
-class Claim:
+class LockedFolder:
     """What a run replaces is set aside until the run has finished, and put back if it fails before any update."""
 
     folder: Path
@@ -69,14 +69,14 @@ class Claim:
 
 
 @contextmanager
-def claimed(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Claim]:
+def lock_folder(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[LockedFolder]:
     out = config.out and Path(config.out)
     if out and (taken := run_folder.names_taken(out)) and not run_folder.holds_run(out):
         raise InputError(f"{out} holds no run, but has a {taken[0]} that one would replace; give --out another folder.")
     target = out or Path("runs")
     missing = [path for path in (target, *target.parents) if not path.exists()]
     folder = run_folder.make_folder(out)
-    claim, is_new = Claim(folder, origin), False
+    locked, is_new = LockedFolder(folder, origin), False
     try:
         with _locked(folder):
             if is_new := not run_folder.holds_run(folder):
@@ -85,16 +85,16 @@ def claimed(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Claim]:
             else:
                 _check_existing(folder, config, origin)
             try:
-                yield claim
+                yield locked
             except Exception:
-                claim.undo(config)
+                locked.undo(config)
                 raise
     except KeyboardInterrupt as stop:
-        if is_new or claim.begun or config.resume:
+        if is_new or locked.begun or config.resume:
             stop.add_note(f"Go on with: tjpo train --resume --out {shlex.quote(str(folder))}")
         raise
     except Exception:
-        if is_new and not claim.begun:  # Wrong settings leave nothing behind.
+        if is_new and not locked.begun:  # Wrong settings leave nothing behind.
             for name in (CONFIG, LOCK):
                 remove(folder / name)
             for path in [folder] * (out is None) + missing:

@@ -91,7 +91,7 @@ class Monitor:
 
 def rollout_metrics(groups: Sequence[Group], descriptor: str) -> dict[str, Any]:
     samples: list[Sample] = [step.extra for group in groups for episode in group.episodes for step in episode.steps]
-    surprise = metrics.mean_or_none(-log_prob for sample in samples for log_prob in sample.log_probs)
+    surprise = metrics.mean_or_none(-logprob for sample in samples for logprob in sample.logprobs)
     solved = metrics.successes_by_task(groups)
     scores = [Pairwise().score(descriptor_rows(episodes, descriptor)) for episodes in solved]
     return {

@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from tjpo_gym.agents.model.packed_model import Network, Stem
+from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
 from tjpo_gym.agents.policy.base import Decoding, require_finite
 from tjpo_gym.agents.policy.trie import Tokens
-from tjpo_gym.agents.sampling.kv_cache import Continuations, PromptByPrompt, SharedPrompts
+from tjpo_gym.agents.sampling.kv_cache import KVCache, ModelKVCache, SharedKVCache
 
 
 class Request(NamedTuple):
@@ -21,7 +21,7 @@ class Request(NamedTuple):
 
 class Completion(NamedTuple):
     tokens: Tokens
-    log_probs: tuple[float, ...]
+    logprobs: tuple[float, ...]
 
 
 class Engine(Protocol):
@@ -32,33 +32,33 @@ class Engine(Protocol):
 class LocalEngine:
     """Decodes with the trainer's own model. It keeps the prompts' common start, so take a new one after an update."""
 
-    def __init__(self, network: Network, decoding: Decoding, *, max_tokens: int, batch_size: int) -> None:
-        self._network, self._decoding, self._stem = network, decoding, Stem()
+    def __init__(self, packed: PackedModel, decoding: Decoding, *, max_tokens: int, batch_size: int) -> None:
+        self._packed, self._decoding, self._prefix_cache = packed, decoding, PrefixCache()
         self._max_tokens, self._batch_size = max_tokens, batch_size
 
     @torch.no_grad()  # Not inference mode, in which autocast converts every weight again for every token.
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         longest = max(len(request.prompt) for request in requests) + self._max_tokens
-        shares = self._network.follows_trees(longest)
+        shares = self._packed.follows_trees(longest)
         done: dict[int, Completion] = {}
-        with self._network.autocast():
+        with self._packed.autocast():
             for indices in self._batches(requests, mixed=shares):
                 prompts = [requests[index].prompt for index in indices]
-                rows: Continuations = (
-                    SharedPrompts(self._network, prompts, self._stem, self._max_tokens)
+                rows: KVCache = (
+                    SharedKVCache(self._packed, prompts, self._prefix_cache, self._max_tokens)
                     if shares
-                    else PromptByPrompt(self._network, prompts[0], len(prompts))
+                    else ModelKVCache(self._packed, prompts[0], len(prompts))
                 )
                 done.update(zip(indices, self._decode(rows, [requests[index] for index in indices]), strict=True))
                 del rows  # Before the next batch takes its memory.
         return [done[index] for index in range(len(requests))]
 
-    def draw(self, log_probs: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+    def draw(self, logprobs: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
         """One token for each row. It takes one number from the request's stream, whatever else is in the batch."""
-        cumulative = log_probs.exp().cumsum(dim=1)
+        cumulative = logprobs.exp().cumsum(dim=1)
         # Above 0, so that a token of probability 0 is never the first to reach it.
-        shares = torch.tensor([[1 - request.rng.random()] for request in requests], device=log_probs.device)
-        return torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0].clamp(max=log_probs.shape[1] - 1)
+        shares = torch.tensor([[1 - request.rng.random()] for request in requests], device=logprobs.device)
+        return torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0].clamp(max=logprobs.shape[1] - 1)
 
     def _batches(self, requests: Sequence[Request], *, mixed: bool) -> Iterator[list[int]]:
         order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
@@ -66,7 +66,7 @@ class LocalEngine:
             indices = list(members)
             yield from (indices[at : at + self._batch_size] for at in range(0, len(indices), self._batch_size))
 
-    def _decode(self, rows: Continuations, requests: Sequence[Request]) -> list[Completion]:
+    def _decode(self, rows: KVCache, requests: Sequence[Request]) -> list[Completion]:
         tokens: list[list[int]] = [[] for _ in requests]
         scores: list[list[float]] = [[] for _ in requests]
         writing, logits = list(range(len(requests))), rows.first_logits
@@ -78,9 +78,9 @@ class LocalEngine:
             logits = logits.float()
             if self._decoding.penalizes:
                 logits = self._decoding.penalized(logits, in_prompt[writing], in_reply[writing])
-            log_probs = self._decoding.tempered(logits).log_softmax(dim=1)
-            drawn = self.draw(log_probs, [requests[index] for index in writing])
-            chosen = log_probs.gather(1, drawn[:, None])[:, 0]
+            logprobs = self._decoding.tempered(logits).log_softmax(dim=1)
+            drawn = self.draw(logprobs, [requests[index] for index in writing])
+            chosen = logprobs.gather(1, drawn[:, None])[:, 0]
             require_finite(chosen)
             in_reply[writing, drawn] = True
             for index, token, score in zip(writing, drawn.tolist(), chosen.tolist(), strict=True):

@@ -7,28 +7,30 @@ from typing import Any, Protocol
 import torch
 from transformers import Cache, DynamicLayer
 
-from tjpo_gym.agents.model.packed_model import Network, Stem
+from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
 from tjpo_gym.agents.model.packing import Query
 from tjpo_gym.agents.policy.trie import Tokens
 from tjpo_gym.agents.sampling.thin_products import fp32_cpu_layers, thin_products
 
 
-class Continuations(Protocol):
+class KVCache(Protocol):
     first_logits: torch.Tensor  # A row for each reply.
 
     def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
         """Append a token to each reply that goes on. Returns those replies, in any order, and their next logits."""
 
 
-class SharedPrompts:
+class SharedKVCache:
     """Runs each distinct prompt once, and gives its keys and values to all of its replies.
 
     They live in one block, with the prompts aligned at their ends. The usual cache would be copied whole at each token.
     """
 
-    def __init__(self, network: Network, prompts: Sequence[Tokens], stem: Stem, max_tokens: int) -> None:
-        self._network, self._replies = network, list(range(len(prompts)))
-        self._layers = fp32_cpu_layers(network.model)
+    def __init__(
+        self, packed: PackedModel, prompts: Sequence[Tokens], prefix_cache: PrefixCache, max_tokens: int
+    ) -> None:
+        self._packed, self._replies = packed, list(range(len(prompts)))
+        self._layers = fp32_cpu_layers(packed.model)
         self._filled = max(map(len, prompts))
         self._starts = [self._filled - len(prompt) for prompt in prompts]
         replies_to = defaultdict(list)
@@ -36,11 +38,13 @@ class SharedPrompts:
             replies_to[prompt].append(reply)
 
         first_logits: dict[Tokens, torch.Tensor] = {}
-        for rows in network.passes([Query(prompt, [()]) for prompt in replies_to], stem):
+        for rows in packed.micro_batches([Query(prompt, [()]) for prompt in replies_to], prefix_cache):
             paths = {prompt: (i, path) for i, row in enumerate(rows) for (prompt, _), path in row.paths.items()}
-            logits, cache = network.forward(rows, [(i, path[-1]) for i, path in paths.values()], stem, keep_cache=True)
+            logits, cache = packed.forward(
+                rows, [(i, path[-1]) for i, path in paths.values()], prefix_cache, keep_cache=True
+            )
             # Axes: layer, keys or values, row, head, column, feature.
-            states = torch.stack([torch.stack([part.to(network.dtype) for part in layer[:2]]) for layer in cache])
+            states = torch.stack([torch.stack([part.to(packed.dtype) for part in layer[:2]]) for layer in cache])
             if not first_logits:
                 layers, _, _, heads, _, features = states.shape
                 self._block = states.new_zeros(layers, 2, len(prompts), heads, self._filled + max_tokens, features)
@@ -64,10 +68,10 @@ class SharedPrompts:
         starts = torch.tensor([[self._starts[reply]] for reply in self._replies], device=device)
         visible = torch.arange(self._filled, device=device) >= starts
         with thin_products(self._layers, len(tokens)):
-            output = self._network(
+            output = self._packed(
                 input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
                 position_ids=self._filled - 1 - starts,
-                attention_mask=self._network.additive_mask(visible[:, None]),
+                attention_mask=self._packed.additive_mask(visible[:, None]),
                 cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
                 use_cache=True,
             )
@@ -89,13 +93,13 @@ class _InPlace(DynamicLayer):
         return keys, values
 
 
-class PromptByPrompt:
+class ModelKVCache:
     """For any other model: the replies to one prompt, which need no padding, with the model's own cache."""
 
-    def __init__(self, network: Network, prompt: Tokens, count: int) -> None:
-        self._network = network
+    def __init__(self, packed: PackedModel, prompt: Tokens, count: int) -> None:
+        self._packed = packed
         self._cache: Cache | None = None
-        self._unread = torch.tensor([prompt], device=network.model.device)
+        self._unread = torch.tensor([prompt], device=packed.model.device)
         copies = self._unread.new_zeros(count)
         self.first_logits, self._unread = self._read()[copies], self._unread[copies]
         if self._cache is not None:
@@ -109,7 +113,7 @@ class PromptByPrompt:
 
     def _read(self) -> torch.Tensor:
         past: dict[str, Any] = {} if self._cache is None else {"cache": self._cache}
-        with self._network.logits_at((slice(None), slice(-1, None))):
-            output = self._network(input_ids=self._unread, use_cache=True, **past)
+        with self._packed.logits_at((slice(None), slice(-1, None))):
+            output = self._packed(input_ids=self._unread, use_cache=True, **past)
         self._cache = getattr(output, "cache", None)
         return output.logits[:, -1]

@@ -11,7 +11,7 @@ from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.learner import Learner
 from tjpo_gym.agents.model.pretrained import load_pretrained
 from tjpo_gym.agents.optim.batches import MergedRow, backward_loss
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import Optimizer
 from tjpo_gym.agents.policy.base import Sample
 
@@ -39,19 +39,19 @@ def sampled_steps(policy, free):
     turns = [Turn(p, {"admissible_actions": c}, np.random.default_rng(rng.integers(3))) for p, c in situations]
     samples = [reply.extra for reply in policy.sampler()(turns)]
     advantages = [0.0 if prompt == "Hm" else float(rng.normal()) for prompt, _ in situations]
-    rows = [(*s, x.choice.tokens, x.log_probs, a) for s, x, a in zip(situations, samples, advantages, strict=True)]
+    rows = [(*s, x.choice.tokens, x.logprobs, a) for s, x, a in zip(situations, samples, advantages, strict=True)]
     return list(zip(samples, advantages, strict=True)), rows
 
 
 def learner_of(policy, **changes):
-    return Learner(policy, settings(**changes), Team(torch.device(DEVICE)))
+    return Learner(policy, settings(**changes), DataParallel(torch.device(DEVICE)))
 
 
 def check_against_plain_updates(make, config, gradients):
     """The second of two equal mini-batches is off-policy, so that clipping and KL act."""
     policy, plain, reference = make(), make(), make()
     steps, rows = sampled_steps(policy, config.replies == "free")
-    metrics = Learner(policy, config, Team(torch.device(DEVICE))).learn(steps * 2)
+    metrics = Learner(policy, config, DataParallel(torch.device(DEVICE))).learn(steps * 2)
 
     losses = []
     for gradient in gradients:
@@ -61,7 +61,7 @@ def check_against_plain_updates(make, config, gradients):
         assert (gradient - take_gradient(plain.model)).norm() < 2e-4 * gradient.norm()
         if len(losses) == 1:
             stepped = make()
-            Learner(stepped, replace(config, updates=1), Team(torch.device(DEVICE))).learn(steps)
+            Learner(stepped, replace(config, updates=1), DataParallel(torch.device(DEVICE))).learn(steps)
             del gradients[2:]
             plain.model.load_state_dict(stepped.model.state_dict())
     assert len(losses) == 2

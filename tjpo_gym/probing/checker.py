@@ -27,10 +27,10 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.metrics import describe_all, is_tied, summarize
 from tjpo_gym.probing import probe
 from tjpo_gym.records import Episode, Group, Info, Reply, decision_points
-from tjpo_gym.rollout.local_pool import EnvFactory, LocalHost
+from tjpo_gym.rollout.local_pool import EnvFactory, LocalEnvPool
 from tjpo_gym.rollout.players import ExpertAdvice
 from tjpo_gym.rollout.runner import GroupRunner
-from tjpo_gym.rollout.step_context import Place
+from tjpo_gym.rollout.step_context import StepContext
 
 # For each optional item: what happens without it.
 _INFO_ITEMS = {
@@ -89,7 +89,7 @@ def _evaluate(env: gymnasium.Env, groups: Sequence[Group], descriptors: Mapping[
 
 def _interface(make_env: EnvFactory) -> Finding:
     with make_env() as env:
-        with (place := Place({"seed": 0})):
+        with (place := StepContext({"seed": 0})):
             start: Any = env.reset(seed=0) if _takes_options(env) else None
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
             fix = "write reset(self, *, seed=None, options=None), and return the observation and a dict"
@@ -118,13 +118,13 @@ def _takes_options(env: gymnasium.Env) -> bool:
 
 
 def _first_observations(make_env: EnvFactory) -> Finding:
-    def start(host: LocalHost, copy: int, seed: int) -> tuple[str, ...]:
-        first = host.reset(copy, {"seed": seed})
+    def start(pool: LocalEnvPool, copy: int, seed: int) -> tuple[str, ...]:
+        first = pool.reset(copy, {"seed": seed})
         return first[0], task_of(*first), state_of(*first)
 
-    with closing(LocalHost(make_env)) as host:
-        starts = [start(host, 0, seed) for seed in probe.SEEDS]
-        again = [start(host, 1, seed) for seed in reversed(probe.SEEDS)][::-1]
+    with closing(LocalEnvPool(make_env)) as pool:
+        starts = [start(pool, 0, seed) for seed in probe.SEEDS]
+        again = [start(pool, 1, seed) for seed in reversed(probe.SEEDS)][::-1]
     for seed, one, other in zip(probe.SEEDS, starts, again, strict=True):
         for ours, theirs in zip(one, other, strict=True):
             if ours != theirs:
@@ -160,9 +160,9 @@ def _commands(episodes: Sequence[Episode]) -> Iterator[Finding]:
 
 
 def _listed_tasks(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
-    with closing(LocalHost(make_env)) as host:
+    with closing(LocalEnvPool(make_env)) as pool:
         for task in list(optional_attribute(env, "task_ids", ()))[: probe.TASKS]:
-            started = task_of(*host.reset(0, {"seed": 0, "options": {"task_id": task}}))
+            started = task_of(*pool.reset(0, {"seed": 0, "options": {"task_id": task}}))
             if started != task:
                 fix = 'list strings in task_ids, follow options["task_id"] in reset(), and report it in info["task_id"]'
                 yield Finding("FAIL", f"task {task!r} was asked for, and {started!r} started", fix)
@@ -180,13 +180,13 @@ def _expert(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
 
 def _replay(make_env: EnvFactory, groups: Sequence[Group]) -> Finding:
     """The episodes were played side by side. Played again alone on one copy, they show shared and stale state."""
-    with closing(LocalHost(lambda: probe.limited(make_env()))) as host:
+    with closing(LocalEnvPool(lambda: probe.limited(make_env()))) as pool:
         for seed, episode in (
             (seed, e) for seed, group in zip(probe.SEEDS, groups, strict=True) for e in group.episodes
         ):
-            host.reset(0, {"seed": seed})
+            pool.reset(0, {"seed": seed})
             for number, step in enumerate(episode.steps, start=1):
-                observation, reward, terminated, truncated, _ = host.step(0, step.action)
+                observation, reward, terminated, truncated, _ = pool.step(0, step.action)
                 first = step.observation, step.reward, number == len(episode.steps)
                 if first != (again := (observation, reward, bool(terminated or truncated))):
                     text = f"equal seeds and commands give {first} and then {again} as observation, reward and end"

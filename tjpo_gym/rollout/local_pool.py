@@ -9,20 +9,20 @@ import gymnasium
 
 from tjpo_gym.contract.conventions import is_success, is_valid
 from tjpo_gym.errors import InputError
-from tjpo_gym.rollout.step_context import Place
+from tjpo_gym.rollout.step_context import StepContext
 
 EnvFactory = Callable[[], gymnasium.Env]
 Method = Literal["reset", "step"]
 Calls = dict[int, Any]  # By member: the keyword arguments of a reset, or an action.
 
 
-class LocalHost:
+class LocalEnvPool:
     """Makes each member on first use, so that a large batch costs nothing until it is filled."""
 
     def __init__(self, make_env: EnvFactory, announce: Callable[[object], None] = lambda _: None) -> None:
         self._make_env, self._announce = make_env, announce
         self._envs: dict[int, gymnasium.Env] = {}
-        self._places: dict[int, Place] = {}
+        self._places: dict[int, StepContext] = {}
 
     def send(self, method: Method, calls: Calls) -> None:
         self._request = method, calls
@@ -38,7 +38,7 @@ class LocalHost:
                 closing.callback(self._close_one, self._envs.popitem()[1])
 
     def reset(self, member: int, arguments: dict[str, Any]) -> tuple:
-        place = self._places[member] = Place(arguments)
+        place = self._places[member] = StepContext(arguments)
         self._announce(place)
         with place:
             if member not in self._envs:

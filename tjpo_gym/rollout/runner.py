@@ -11,7 +11,7 @@ from tjpo_gym.errors import InputError, require_integer, require_positive
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
 from tjpo_gym.rollout.local_pool import EnvFactory
-from tjpo_gym.rollout.step_context import Place
+from tjpo_gym.rollout.step_context import StepContext
 from tjpo_gym.rollout.vector import LockstepVectorEnv
 
 Task = int | str  # A seed for `reset`, or a task id.
@@ -116,7 +116,7 @@ class GroupRunner:
             except Exception as error:
                 culprit = vars(error).pop("turn", None)
                 member = next((m for m, turn in zip(playing, turns, strict=True) if turn is culprit), playing[0])
-                place = Place(resets[member], starts[member], len(steps[member]) + 1)
+                place = StepContext(resets[member], starts[member], len(steps[member]) + 1)
                 if culprit is None:
                     error.add_note(f"The policy was given {len(turns)} turns, the first of them {place}.")
                     raise

@@ -11,7 +11,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200
 
 
-class Place:
+class StepContext:
     """As a context, it adds itself to any exception, whose type and traceback stay the user's own."""
 
     def __init__(self, reset_arguments: dict[str, Any], start: tuple[Any, Info] | None = None, step: int = 0) -> None:

@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from tjpo_gym.contract.conventions import snapshot
 from tjpo_gym.records import Info
-from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalHost, Method
-from tjpo_gym.rollout.worker_pool import WorkerHost
+from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalEnvPool, Method
+from tjpo_gym.rollout.worker_pool import WorkerEnvPool
 
 
 class LockstepVectorEnv(VectorEnv):
@@ -29,9 +29,9 @@ class LockstepVectorEnv(VectorEnv):
         self.num_envs = num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
         self._group_size = group_size
-        self._hosts: Sequence[LocalHost | WorkerHost] = [WorkerHost(make_env, timeout) for _ in range(workers)] or [
-            LocalHost(make_env)
-        ]
+        self._pools: Sequence[LocalEnvPool | WorkerEnvPool] = [
+            WorkerEnvPool(make_env, timeout) for _ in range(workers)
+        ] or [LocalEnvPool(make_env)]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[tuple, Info]:
         """Start one member for each dict of reset arguments in `options["members"]`; by default all, with `seed`."""
@@ -54,17 +54,17 @@ class LockstepVectorEnv(VectorEnv):
 
     def close_extras(self, **kwargs: Any) -> None:
         with ExitStack() as closing:
-            for host in self._hosts:
-                closing.callback(host.close)
+            for pool in self._pools:
+                closing.callback(pool.close)
 
     def _call(self, method: Method, calls: Calls) -> dict[int, tuple]:
-        shares: list[Calls] = [{} for _ in self._hosts]
+        shares: list[Calls] = [{} for _ in self._pools]
         for member, argument in calls.items():
             # A group stays in one process, so that what its task costs to build can be cached there.
             shares[member // self._group_size % len(shares)][member] = argument
-        for host, share in zip(self._hosts, shares, strict=True):
-            host.send(method, share)
-        return {member: result for host in self._hosts for member, result in host.receive().items()}
+        for pool, share in zip(self._pools, shares, strict=True):
+            pool.send(method, share)
+        return {member: result for pool in self._pools for member, result in pool.receive().items()}
 
     def _batch(self, infos: dict[int, Info]) -> Info:
         batched, mask = np.full(self.num_envs, None), np.zeros(self.num_envs, dtype=bool)

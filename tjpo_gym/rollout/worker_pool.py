@@ -13,13 +13,13 @@ from multiprocessing.connection import Connection, wait
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from tjpo_gym.errors import WorkerError
-from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalHost, Method
+from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalEnvPool, Method
 
 _SECONDS_TO_CLOSE, _SECONDS_BETWEEN_LOOKS = 10.0, 0.2
 _PLACE_BYTES = 4096
 
 
-class Pulse:
+class Heartbeat:
     """Where a worker is, and since when. In shared memory, the parent can read it when the worker cannot say."""
 
     def __init__(self) -> None:
@@ -37,27 +37,27 @@ class Pulse:
         return self._place.value.decode(errors="replace")
 
 
-class WorkerHost:
+class WorkerEnvPool:
     def __init__(self, make_env: EnvFactory, timeout: float) -> None:
         self._pipe, far_end = multiprocessing.Pipe()
-        self._pulse, self._timeout = Pulse(), timeout
-        arguments = (CloudpickleWrapper(make_env), far_end, self._pulse)
+        self._heartbeat, self._timeout = Heartbeat(), timeout
+        arguments = (CloudpickleWrapper(make_env), far_end, self._heartbeat)
         self._process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         far_end.close()
 
     def send(self, method: Method, calls: Calls) -> None:
-        self._pulse("between two steps")
+        self._heartbeat("between two steps")
         with contextlib.suppress(ConnectionError):  # `receive` reports the death.
             self._pipe.send((method, calls))
 
     def receive(self) -> dict[int, tuple]:
         # A process that the environment started may keep the pipe open after the worker's death.
         while not self._pipe.poll(_SECONDS_BETWEEN_LOOKS) and self._process.is_alive():
-            if self._pulse.seconds > self._timeout:
+            if self._heartbeat.seconds > self._timeout:
                 self._process.kill()
                 raise WorkerError(
-                    f"an environment worker hung for {self._timeout:g} seconds {self._pulse}; "
+                    f"an environment worker hung for {self._timeout:g} seconds {self._heartbeat}; "
                     "raise the timeout if it is only slow."
                 )
         try:
@@ -67,7 +67,7 @@ class WorkerHost:
         if answer is None:
             self._process.join(_SECONDS_TO_CLOSE)
             raise WorkerError(
-                f"an environment worker died with exit code {self._process.exitcode} {self._pulse}; "
+                f"an environment worker died with exit code {self._process.exitcode} {self._heartbeat}; "
                 "use workers=0 to debug it."
             )
         if isinstance(answer, Exception):
@@ -76,10 +76,10 @@ class WorkerHost:
 
     def close(self) -> None:
         """Give the worker time to finish its batch and to close each environment, and then end it."""
-        self._pulse("while it closed")
+        self._heartbeat("while it closed")
         with contextlib.suppress(EOFError, OSError):
             self._pipe.send(None)
-            while self._process.is_alive() and self._pulse.seconds < min(self._timeout, _SECONDS_TO_CLOSE):
+            while self._process.is_alive() and self._heartbeat.seconds < min(self._timeout, _SECONDS_TO_CLOSE):
                 if self._pipe in wait([self._pipe, self._process.sentinel], _SECONDS_BETWEEN_LOOKS):
                     self._pipe.recv_bytes()  # An answer that nobody reads could block it.
         self._process.kill()
@@ -87,17 +87,17 @@ class WorkerHost:
         self._pipe.close()
 
 
-def _serve(make_env: EnvFactory, pipe: Connection, pulse: Pulse) -> None:
+def _serve(make_env: EnvFactory, pipe: Connection, heartbeat: Heartbeat) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's handler.
     # A daemon may not start processes. The parent still holds it for one, and so does not wait for it at its exit.
     multiprocessing.current_process().daemon = False
     threading.Thread(target=_exit_with_the_parent, daemon=True).start()
-    with contextlib.closing(LocalHost(make_env, pulse)) as host, contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.closing(LocalEnvPool(make_env, heartbeat)) as pool, contextlib.suppress(EOFError, ConnectionError):
         while request := pipe.recv():
             try:
-                host.send(*request)
-                pipe.send(host.receive())
+                pool.send(*request)
+                pipe.send(pool.receive())
             except Exception as error:
                 pipe.send(_portable(error))
 

@@ -89,7 +89,7 @@ def test_checkpointing_keeps_far_less_for_the_backward_pass():
     def kept(**changes):
         policy, sizes = random_policy(replies="free", **changes), []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
-            list(policy.score([policy.choice_of(" desk" * 200, (), "look")]))
+            list(policy.score([policy.tokenize_reply(" desk" * 200, (), "look")]))
         return sum(sizes)
 
     assert kept(gradient_checkpointing=True) < kept() / 4
@@ -148,11 +148,11 @@ def test_a_real_model_reads_a_cell_as_a_token_and_scores_as_the_plain_loop(pretr
     turns = [Turn(prompt, {"admissible_actions": commands}, np.random.default_rng(0)) for prompt in prompts]
     samples = [reply.extra for reply in policy.sampler()(turns)]
     with torch.no_grad():
-        for prompt, (choice, log_probs) in zip(prompts, samples, strict=True):
-            expected = [log_prob.item() for log_prob, _ in token_scores(policy, prompt, commands, choice.tokens)]
-            assert log_probs == pytest.approx(expected, abs=1e-3)
-        for indices, log_probs, _ in policy.score([sample.choice for sample in samples]):
-            assert log_probs.tolist() == pytest.approx([v for i in indices for v in samples[i].log_probs], abs=1e-3)
+        for prompt, (choice, logprobs) in zip(prompts, samples, strict=True):
+            expected = [logprob.item() for logprob, _ in token_scores(policy, prompt, commands, choice.tokens)]
+            assert logprobs == pytest.approx(expected, abs=1e-3)
+        for indices, logprobs, _ in policy.score([sample.choice for sample in samples]):
+            assert logprobs.tolist() == pytest.approx([v for i in indices for v in samples[i].logprobs], abs=1e-3)
 
 
 def test_an_adapter_without_a_tokenizer_takes_its_bases(small_model, tmp_path):
@@ -203,8 +203,8 @@ def test_cudnn_attention_is_off_in_every_call_and_back_on_after(monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     policy = random_policy(replies="free", gradient_checkpointing=True)
-    for scores in policy.score([policy.choice_of("Hm", (), command) for command in COMMANDS]):
-        scores.log_probs.sum().backward()
+    for scores in policy.score([policy.tokenize_reply("Hm", (), command) for command in COMMANDS]):
+        scores.logprobs.sum().backward()
     assert (enabled, torch.backends.cuda.cudnn_sdp_enabled()) == ([False] * 4, True)  # Two layers, each run twice.
 
 
@@ -214,4 +214,4 @@ def test_temperature_zero_takes_the_likeliest_token(replies):
     turns = [Turn("Hm", {"admissible_actions": commands}, np.random.default_rng(seed)) for seed in range(20)]
     (tokens,) = {reply.extra.choice.tokens for reply in policy.decoded_with(Decoding(temperature=0)).sampler()(turns)}
     cold = policy.decoded_with(Decoding(temperature=1e-4))
-    assert min(log_prob.item() for log_prob, _ in token_scores(cold, "Hm", commands, tokens)) > -1e-3
+    assert min(logprob.item() for logprob, _ in token_scores(cold, "Hm", commands, tokens)) > -1e-3

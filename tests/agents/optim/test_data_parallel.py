@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.learner import Learner
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import Optimizer
 
 
@@ -42,8 +42,8 @@ def play_all_cases(folder):
     size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     if size > 1:  # torchrun's usual store would listen on every interface.
         torch.distributed.init_process_group("gloo", (folder / "rendezvous").as_uri(), world_size=size, rank=rank)
-    assert Team(torch.device("cpu")).size == size
-    step, add_up = Optimizer.step, Team.add_up_gradients
+    assert DataParallel(torch.device("cpu")).size == size
+    step, add_up = Optimizer.step, DataParallel.all_reduce_gradients
     for name, (changes, advantage) in CASES.items():
         seen = {"gradients": [], "had_rows": []}
 
@@ -55,10 +55,10 @@ def play_all_cases(folder):
             seen["had_rows"].append(next(model.parameters()).grad is not None)
             add_up(self, model)
 
-        Optimizer.step, Team.add_up_gradients = noting_step, noting_add_up
+        Optimizer.step, DataParallel.all_reduce_gradients = noting_step, noting_add_up
         train(TrainConfig(out=folder / name, device="cpu", **SMALL | GAME | changes), advantage=advantage)
         torch.save(seen, folder / f"{name}-{rank}.pt")
-    Optimizer.step, Team.add_up_gradients = step, add_up
+    Optimizer.step, DataParallel.all_reduce_gradients = step, add_up
     stop_and_resume(TrainConfig(out=folder / "resumed", device="cpu", resume=True, **SMALL | GAME | RECIPE))
 
 
@@ -81,8 +81,8 @@ def stop_and_resume(config):
 def folders(tmp_path_factory):
     alone, together = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("together")
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    team = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": loopback}
-    launches = [(alone, {}), *((together, team | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01")]
+    parallel = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": loopback}
+    launches = [(alone, {}), *((together, parallel | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01")]
     processes = [subprocess.Popen([sys.executable, __file__, f], env=os.environ | more) for f, more in launches]
     try:
         assert [process.wait(timeout=600) for process in processes] == [0, 0, 0]

@@ -24,18 +24,20 @@ def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, join
         for commands in (COMMANDS, COMMANDS[2:])
         for r in range(len(commands))
     ]
-    (scores,) = policy.score([policy.choice_of(p, commands, commands[r]) for p, commands, r in cases], entropy=True)
-    scores.log_probs.sum().backward()
+    (scores,) = policy.score(
+        [policy.tokenize_reply(p, commands, commands[r]) for p, commands, r in cases], entropy=True
+    )
+    scores.logprobs.sum().backward()
     gradient = take_gradient(policy.model)
 
     ordered = [cases[index] for index in scores.indices]
     plain = [
         s for p, commands, r in ordered for s in token_scores(policy, p, commands, f"<action>{commands[r]}</action>")
     ]
-    log_probs, entropies = map(torch.stack, zip(*plain, strict=True))
-    log_probs.sum().backward()
+    logprobs, entropies = map(torch.stack, zip(*plain, strict=True))
+    logprobs.sum().backward()
     assert sorted(scores.indices) == list(range(len(cases)))
-    torch.testing.assert_close(scores.log_probs, log_probs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(scores.logprobs, logprobs, atol=1e-4, rtol=0)
     torch.testing.assert_close(scores.entropies, entropies, atol=1e-4, rtol=0)
     assert (gradient - take_gradient(policy.model)).norm() < 1e-4 * gradient.norm()
 
@@ -50,7 +52,7 @@ def test_replies_are_drawn_with_their_plain_probabilities():
     assert probabilities.sum() == pytest.approx(1)
     assert chisquare(list(counts.values()), 5000 * probabilities / probabilities.sum()).pvalue > 0.001
     for reply in replies[:50]:
-        assert reply.extra.log_probs == pytest.approx(plain[reply.text], abs=1e-5)
+        assert reply.extra.logprobs == pytest.approx(plain[reply.text], abs=1e-5)
 
 
 def test_a_reply_does_not_depend_on_the_rest_of_the_batch():
@@ -76,7 +78,7 @@ def test_sampling_with_penalties_behind_a_shared_start_equals_the_plain_loop(arc
         batch = [turn for prompt in prompts for turn in turns(prompt, 3, commands)]
         for turn, reply in zip(batch, sampler(batch), strict=True):
             plain = [s.item() for s, _ in token_scores(policy, turn.observation, commands, reply.text)]
-            assert reply.extra.log_probs == pytest.approx(plain, abs=1e-4)
+            assert reply.extra.logprobs == pytest.approx(plain, abs=1e-4)
 
 
 def test_the_start_of_all_prompts_is_run_once(joining):
@@ -85,14 +87,14 @@ def test_the_start_of_all_prompts_is_run_once(joining):
     for word in (" red", " cup", " pen"):
         sampler(turns(start + word, commands=("look", "go")))
     # Each prompt has one word of its own, and "<action>" behind it.
-    assert policy.network.tokens_run == (50 if joining else 150) + 3 * 2
+    assert policy.packed.tokens_run == (50 if joining else 150) + 3 * 2
 
 
 def test_a_lone_command_needs_no_model():
     policy = random_policy()
     shapes = watch_passes(policy.model)
     (reply,) = policy.sampler()(turns(PROMPTS[0], commands=("look", "look")))
-    assert (reply.text, reply.extra.log_probs, shapes) == ("<action>look</action>", (), [])
+    assert (reply.text, reply.extra.logprobs, shapes) == ("<action>look</action>", (), [])
 
 
 def test_passes_keep_to_the_token_budget():

@@ -20,7 +20,7 @@ from plain import (
 from tjpo_gym import Turn
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.policy.base import Decoding
-from tjpo_gym.agents.policy.free_text import Written
+from tjpo_gym.agents.policy.free_text import FreeTextReply
 from tjpo_gym.agents.sampling.engine import Completion, LocalEngine, Request
 from tjpo_gym.contract.conventions import command_in
 
@@ -30,7 +30,7 @@ def turns(prompts, count=1):
 
 
 def engine_of(policy, batch_size=64):
-    return LocalEngine(policy.network, policy.decoding, max_tokens=6, batch_size=batch_size)
+    return LocalEngine(policy.packed, policy.decoding, max_tokens=6, batch_size=batch_size)
 
 
 class Recital:
@@ -55,12 +55,12 @@ def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining)
             Request(policy.encode(prompt), np.random.default_rng(seed), lambda tokens, n=length: len(tokens) == n)
             for prompt, seed, length in cases
         ]
-        for (prompt, seed, length), (tokens, log_probs) in zip(cases, engine.complete(requests), strict=True):
+        for (prompt, seed, length), (tokens, logprobs) in zip(cases, engine.complete(requests), strict=True):
             rng = np.random.default_rng(seed)
             assert len(tokens) == min(length, 6)
             for index, token in enumerate(tokens):
                 plain = next_logits(policy, prompt, tokens[:index]).detach().log_softmax(dim=0)
-                assert log_probs[index] == pytest.approx(plain[token].item(), abs=1e-4)
+                assert logprobs[index] == pytest.approx(plain[token].item(), abs=1e-4)
                 assert plain[:token].exp().sum() - 1e-4 < 1 - rng.random() < plain[: token + 1].exp().sum() + 1e-4
 
 
@@ -73,8 +73,10 @@ def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, chan
     replies = [(5,), (6,), (5, 6, 7), (5, 6, 8), (5, 9, 7, 7), (5, 6, 7)]
     cases = [(prompt, tokens) for prompt in (PROMPTS[2], *ALIKE[:2]) for tokens in replies]
     indices, found = [], []
-    for scores in policy.score([Written(policy.encode(prompt), tokens) for prompt, tokens in cases], entropy=True):
-        (scores.log_probs + scores.entropies).sum().backward()
+    for scores in policy.score(
+        [FreeTextReply(policy.encode(prompt), tokens) for prompt, tokens in cases], entropy=True
+    ):
+        (scores.logprobs + scores.entropies).sum().backward()
         indices += scores.indices
         found.append(torch.stack(scores[1:], dim=1))
     gradient = take_gradient(policy.model)
@@ -110,7 +112,7 @@ def test_replies_share_their_prompt_in_the_update_and_logits_are_made_only_for_t
     policy = random_policy(replies="free")
     shapes, prompt, heads = watch_passes(policy.model), policy.encode(PROMPTS[1]), []
     policy.model.lm_head.register_forward_hook(lambda _, arguments, logits: heads.append(logits.shape[1]))
-    list(policy.score([Written(prompt, (token, 7, 8)) for token in range(4)]))
+    list(policy.score([FreeTextReply(prompt, (token, 7, 8)) for token in range(4)]))
     assert (shapes, heads) == ([(1, len(prompt) + 4 * 2)], [1 + 4 * 2])
 
 
@@ -133,7 +135,9 @@ def test_a_thought_that_the_template_opened_must_be_closed_before_an_action_coun
     policy = random_policy(replies="free")
     (reply,) = policy.sampler(Recital(policy.tokenizer.encode("Or <action>go</action>? No")))(turns(["Hm <think>"]))
     assert command_in(reply.text) == ""
-    assert policy.tokenizer.decode(policy.choice_of("Hm <think>", (), "go").tokens) == "</think><action>go</action>"
+    assert (
+        policy.tokenizer.decode(policy.tokenize_reply("Hm <think>", (), "go").tokens) == "</think><action>go</action>"
+    )
 
 
 @pytest.mark.parametrize("end", ["<end>", "<stop>"])

@@ -12,7 +12,7 @@ import torch
 
 from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.learner import Learner
-from tjpo_gym.agents.optim.data_parallel import Team
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import Optimizer
 from tjpo_gym.agents.run import checkpoint, logs
 from tjpo_gym.errors import InputError
@@ -85,13 +85,13 @@ def send(number):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "number", "newest"),
     [
-        (Team, "__init__", 1, signal.SIGINT, None),
+        (DataParallel, "__init__", 1, signal.SIGINT, None),
         (Optimizer, "step", 7, signal.SIGTERM, "warm-start-000007"),
-        (Team, "collect", 1, signal.SIGINT, "warm-start-000025"),
-        (Team, "collect", 3, signal.SIGTERM, "iteration-000001"),
+        (DataParallel, "collect", 1, signal.SIGINT, "warm-start-000025"),
+        (DataParallel, "collect", 3, signal.SIGTERM, "iteration-000001"),
         (Learner, "learn", 3, signal.SIGINT, "iteration-000003"),
         (checkpoint, "_sum", 8, signal.SIGTERM, "iteration-000000"),
-        (Team, "collect", 7, signal.SIGHUP, "iteration-000005"),
+        (DataParallel, "collect", 7, signal.SIGHUP, "iteration-000005"),
     ],
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(
@@ -217,7 +217,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stopped, unbroken):
 
 
 def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unbroken, before_call):
-    before_call(Team, "collect", 3, lambda: 1 / 0)
+    before_call(DataParallel, "collect", 3, lambda: 1 / 0)
     before_call(logs, "append_transcript", 5, lambda: 1 / 0)
     for newest in ("iteration-000001", "iteration-000002"):
         with pytest.raises(ZeroDivisionError):
@@ -228,7 +228,7 @@ def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unb
 
 
 def test_an_error_in_a_periodic_evaluation_loses_no_iteration(tmp_path, unbroken, before_call):
-    before_call(Team, "collect", 7, lambda: 1 / 0)
+    before_call(DataParallel, "collect", 7, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path, replace(SMALL, checkpoint_every=100))
     assert (saved_in(tmp_path)[-1], len(logs.read_metrics(tmp_path))) == ("iteration-000005", 5)
@@ -264,7 +264,7 @@ def test_a_finished_run_that_is_extended_equals_a_longer_one(tmp_path, before_ca
     config = replace(SMALL, schedule="constant", eval_every=2)
     expected = outcome(train(replace(config, out=tmp_path / "long")))
     short = outcome(train(replace(config, out=tmp_path / "short", iterations=2)))
-    before_call(Team, "collect", 1, lambda: 1 / 0)
+    before_call(DataParallel, "collect", 1, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path / "short", config)
     assert outcome(tmp_path / "short") == short

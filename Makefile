@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 EXTRAS ?= dev
 CONSTRAINTS ?= constraints.txt
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
-TYPED := build/typecheck
+# MARKS= adds the slow tests.
+MARKS ?= not slow
 
 .PHONY: demo test test-lowest lint install
 
@@ -13,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/tjpo train sokoban-tiny
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "$(MARKS)"
 
 # The tests again, in a virtual environment of their own, with each dependency at the lowest version in setup.cfg.
 test-lowest:
@@ -21,13 +22,10 @@ test-lowest:
 	sed -n 's/^    \([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > build/lowest.txt
 	$(MAKE) test VENV=build/lowest CONSTRAINTS=build/lowest.txt
 
-# mypy does not read package_dir, so it gets a copy of the source in the installed layout.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TYPED) && mkdir -p $(TYPED)
-	cp -R tjpo_gym $(TYPED) && cp -R wrappers agents scripts $(TYPED)/tjpo_gym
-	$(BIN)/mypy $(TYPED)/tjpo_gym
+	$(BIN)/python .ci/typecheck.py
 
 install: $(INSTALLED)
 

@@ -1,68 +1,66 @@
-"""Builds the policy that a run starts from."""
+"""Loads a model as a policy, with the prompt and the decoding of its run."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import torch
+import gymnasium
 from transformers import PreTrainedTokenizerBase
 
-from tjpo_gym.agents import warm_start
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.model import pretrained, tiny
+from tjpo_gym.agents.environments import wrap
+from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.model.packed_model import PackedModel
-from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
+from tjpo_gym.agents.model.pretrained import checkpoint_layers, load_pretrained
+from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.policy.constrained import ConstrainedPolicy
 from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
-from tjpo_gym.agents.run.checkpoint import read_progress
-from tjpo_gym.contract.conventions import admissible_actions
+from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.sampling.engine import Decoding
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 
 _ROOM_FOR_A_COMMAND = 64
 
 
-def starting_policy(
-    config: TrainConfig, environments: Environments, device: torch.device, saved: Path | None = None
-) -> tuple[LanguagePolicy, list[TokenizedReply]]:
-    """A pretrained model, a tiny one or a `saved` checkpoint, and what its warm start is still to imitate."""
-    seed, examples = derive_seed("weights", config.seed), []
-    if name := saved or config.model:
-        model, tokenizer = pretrained.load_pretrained(
-            str(name),
-            lora_rank=config.lora_rank,
-            bf16=config.precision == "bf16",
-            seed=seed,
-            trust_remote_code=config.trust_remote_code,
-        )
-    else:
-        examples = warm_start.gather_examples(config, environments)
-        texts = warm_start.texts_of(examples)
-        model, tokenizer = tiny.build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
-    policy = make_policy(model.to(device), tokenizer, config)
-    environments.fits = policy.encode.fits
-    # What would fail at the first step fails now, before a run folder has been replaced.
-    prompt, info = environments.first_turn(environments.for_training)
-    policy.encode(prompt)
-    if info["prompt_cut"] == "prompt":
-        raise InputError(
-            "the first prompt is too long even without its observation; use a shorter prompt, "
-            "or raise max_prompt_tokens as far as the model's context holds it and the reply."
-        )
-    if isinstance(policy, ConstrainedPolicy):
-        policy.trie(admissible_actions(info))
-    if config.warm_start_steps == (read_progress(saved).warm_start_steps if saved else 0):
-        return policy, []
-    # The tiny model's examples are older than its tokenizer, so their prompts have not been cut to fit.
-    if not examples or not all(policy.encode.fits(example.prompt) for example in examples):
-        examples = warm_start.gather_examples(config, environments)
-    return policy, warm_start.sft_targets(policy, examples)
+class Agent(NamedTuple):
+    """A policy, and the settings under which it plays."""
+
+    policy: LanguagePolicy
+    config: TrainConfig
+
+    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        """Put the run's wrappers around a bare environment, so that it gives the prompts that the policy knows."""
+        return wrap(env, self.config, self.policy.encode.fits)
+
+
+def load_agent(source: str, config: TrainConfig | None = None) -> Agent:
+    """Load a run folder, a checkpoint or a Hugging Face model, to play as in the run's evaluation or in `config`'s."""
+    name, training = run_folder.locate_model(source)
+    if not (config := config or (run_folder.as_train_config(training) if training else None)):
+        raise InputError(f"{source} belongs to no run, so it needs settings for its prompt.")
+    config = replace(config, model=name, lora_rank=0, gradient_checkpointing=False)
+    with memory_advice("loading the model"):
+        model, tokenizer = load_model(name, config)
+        policy = make_policy(model.to(choose_device(config)), tokenizer, config)
+    return Agent(policy.decoded_with(eval_decoding(config)), config)
+
+
+def eval_decoding(config: TrainConfig) -> Decoding:
+    return Decoding(config.eval_temperature, config.eval_presence_penalty, config.eval_repetition_penalty)
+
+
+def load_model(name: str, config: TrainConfig) -> tuple[Any, PreTrainedTokenizerBase]:
+    seed, bf16 = derive_seed("weights", config.seed), config.precision == "bf16"
+    return load_pretrained(
+        name, lora_rank=config.lora_rank, bf16=bf16, seed=seed, trust_remote_code=config.trust_remote_code
+    )
 
 
 def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> LanguagePolicy:
+    """Make a constrained or a free-text policy of a model, as the settings say."""
     if config.gradient_checkpointing:
-        pretrained.checkpoint_layers(model)
+        checkpoint_layers(model)
     packed = PackedModel(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
     limit, embeddings = _prompt_limit(config, packed.context), model.get_input_embeddings().num_embeddings
     encode = PromptEncoder(tokenizer, limit, embeddings, config.chat_date)

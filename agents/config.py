@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import tyro
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from tjpo_gym.errors import InputError, require_choice, require_integer, require_number, require_positive
+from tjpo_gym.errors import InputError
 
 HEAD_WIDTH = 16
 # These change no result, or only its rounding.
@@ -21,8 +22,8 @@ CHANGEABLE_ON_RESUME = frozenset({"iterations", "learning_rate", "warm_start_lea
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
-    """The settings of a run."""
+class RunConfig:
+    """Where the run is kept, and what it runs on."""
 
     out: Path | None = None
     """The run folder. By default, a new one under runs/."""
@@ -32,10 +33,15 @@ class TrainConfig:
     """Go on with the run in that folder, from its last checkpoint. The command then needs no other flag."""
     preset: Annotated[str | None, tyro.conf.Suppress] = None
     """The preset from which the command took these settings."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Decides the initial weights, the training tasks and every sample."""
     device: str = "auto"
     """Such as cpu, cuda or cuda:1. By default, the best one present."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentConfig:
+    """The environment, its prompts and its replies."""
 
     env: str
     """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
@@ -43,17 +49,17 @@ class TrainConfig:
     """Arguments of the environment, for training and evaluation."""
     prompt: str | None = None
     """A template with any of {rules}, {task}, {history}, {observation}, {actions} and {info[KEY]}."""
-    history: int = 2
+    history: NonNegativeInt = 2
     """Past steps in the prompt."""
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: PositiveInt | None = None
     """A longer prompt loses its oldest history, and then its middle. By default, what the model's context leaves."""
     chat_date: str = "2024-07-26"
     """The day that a chat template takes for today, so that prompts do not follow the clock."""
     replies: Literal["constrained", "free"] = "constrained"
     """Whether the model chooses among the admissible actions, or writes a thought and an action as free text."""
-    max_reply_tokens: int = 512
+    max_reply_tokens: PositiveInt = 512
     """A free-text reply is cut off here."""
-    invalid_penalty: float = 0.1
+    invalid_penalty: NonNegativeFloat = 0.1
     """Taken off a step whose reply has no action, or whose command is rejected."""
     penalize_rejected: bool = True
     """Whether a well-formed reply whose command is rejected costs that penalty."""
@@ -61,27 +67,32 @@ class TrainConfig:
     """A free-text reply without a thought costs that penalty too."""
     lowercase_commands: bool = False
     """Execute the command of a free-text reply in lower case."""
-    no_action_cost: float = 0.0
+    no_action_cost: NonNegativeFloat = 0.0
     """What a reply with no action pays besides the penalty. Set it to what the environment charges for a step."""
-    max_envs: int | None = None
+    max_envs: PositiveInt | None = None
     """The most environments that a process has open at once. By default, as many as an iteration plays, up to 64
     groups, and at least one group of the evaluation."""
-    workers: int = 0
+    workers: NonNegativeInt = 0
     """Processes for the environments. 0 runs them in the trainer's, which is fastest unless they are slow."""
-    worker_timeout: float = 600.0
+    worker_timeout: PositiveFloat = 600.0
     """Seconds after which a worker that is still in one reset or step counts as hung."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvantageConfig:
+    """The three terms of the advantage."""
 
     base_advantage: Literal["grpo", "gigpo"] = "gigpo"
     """The advantage to which the diversity credit is added."""
     normalize: Literal["mean", "mean_std"] = "mean_std"
     """Whether the base advantage is only centred, or also divided by its deviation."""
-    gamma: float = 0.95
+    gamma: Annotated[float, Field(ge=0, le=1)] = 0.95
     """The discount of GiGPO's step returns."""
-    step_weight: float = 1.0
+    step_weight: NonNegativeFloat = 1.0
     """The weight of GiGPO's step term."""
     anchor: Literal["state", "observation"] = "state"
     """What makes steps comparable in that term: the true state where the environment tells it, or the observation."""
-    diversity_weight: float = 0.5
+    diversity_weight: NonNegativeFloat = 0.5
     """The weight of TJPO's diversity credit. 0 leaves the base advantage as it is."""
     descriptor: str | None = None
     """One of the environment's, a template (commands, verbs, transitions, visits, visits=KEY) or module:attribute.
@@ -93,109 +104,139 @@ class TrainConfig:
     credit_among_successes: bool = False
     """Give the credit only among a group's successes, so that a new way to fail earns none."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The model and its memory."""
+
     model: str | None = None
     """A Hugging Face causal model, by name or folder. By default, a tiny one is built."""
     trust_remote_code: bool = False
     """Run the model's own Python code. This is never stored, so pass it again to resume."""
-    tiny_layers: int = 4
+    tiny_layers: PositiveInt = 4
     """Layers of the tiny model."""
-    tiny_width: int = 64
+    tiny_width: PositiveInt = 64
     """Width of the tiny model, a multiple of 16."""
-    lora_rank: int = 0
+    lora_rank: NonNegativeInt = 0
     """Above 0, only a LoRA adapter of this rank is trained, on every linear layer."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of the arithmetic. The weights that are trained stay in fp32."""
     gradient_checkpointing: bool = False
     """Saves memory by computing each layer again in the backward pass."""
 
-    warm_start_steps: int = 0
-    """Updates that imitate the environment's expert before RL."""
-    warm_start_tasks: int = 1000
+
+@dataclass(frozen=True, kw_only=True)
+class WarmStartConfig:
+    """Supervised fine-tuning (SFT) before RL."""
+
+    warm_start_steps: NonNegativeInt = 0
+    """SFT updates on the environment's expert, before RL."""
+    warm_start_tasks: PositiveInt = 1000
     """Training tasks that are played for those updates, and for the tiny model's tokenizer."""
-    warm_start_batch_size: int = 64
+    warm_start_batch_size: PositiveInt = 64
     """Expert steps in each of those updates."""
-    warm_start_learning_rate: float = 2e-3
+    warm_start_learning_rate: PositiveFloat = 2e-3
     """The peak learning rate of those updates."""
 
-    iterations: int = 100
+
+@dataclass(frozen=True, kw_only=True)
+class RLConfig:
+    """Rollouts, the loss and the optimizer."""
+
+    iterations: NonNegativeInt = 100
     """Rounds of playing and updating."""
-    groups: int = 32
+    groups: PositiveInt = 32
     """Tasks in each iteration."""
-    group_size: int = 8
+    group_size: Annotated[int, Field(ge=2)] = 8
     """Episodes of each task."""
-    temperature: float = 1.0
+    temperature: PositiveFloat = 1.0
     """The sampling temperature in training."""
-    learning_rate: float = 3e-4
+    learning_rate: PositiveFloat = 3e-4
     """The peak learning rate of RL."""
     schedule: Literal["linear", "constant"] = "linear"
-    """Whether that rate rises for 5% of the run and then falls to 0, or stays as it is."""
-    updates: int = 1
+    """Warmup over 5% of the run and then linear decay to 0, or a constant rate."""
+    updates: PositiveInt = 1
     """Mini-batches into which each iteration's steps are cut, with one update for each."""
-    minibatch_size: int | None = None
+    minibatch_size: PositiveInt | None = None
     """The most steps in a mini-batch. There are as many more updates as that takes."""
-    clip: float = 0.2
+    clip: PositiveFloat = 0.2
     """How far PPO lets a token's probability ratio move from 1."""
     dual_clip: float | None = None
     """The most that a ratio counts for where the advantage is negative."""
-    kl_weight: float = 0.0
+    importance_cap: PositiveFloat | None = None
+    """Weigh each token's loss by the trainer's probability over the sampler's, up to this cap. 2 is usual."""
+    kl_weight: NonNegativeFloat = 0.0
     """The weight of the penalty on the KL divergence from the model with which RL starts."""
-    entropy_weight: float = 0.0
+    entropy_weight: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: PositiveFloat = 1.0
     """Longer gradients are scaled down to this."""
-    token_budget: int = 4096
-    """Tokens in one forward pass. It bounds memory and changes results only by rounding."""
-    decode_batch_size: int = 64
-    """Free-text replies that are written at once. It too bounds memory, and changes results only by rounding."""
+    token_budget: PositiveInt = 4096
+    """Tokens in a micro-batch, which is one forward pass. It bounds memory and changes results only by rounding."""
+    decode_batch_size: PositiveInt = 64
+    """Free-text replies that are decoded at once. It too bounds memory, and changes results only by rounding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationConfig:
+    """The evaluations before, during and after RL."""
 
     eval_split: str | None = None
     """The environment's split for the evaluation. By default, the one that is trained on."""
     eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment that the evaluation adds or changes."""
-    eval_tasks: int = 512
+    eval_tasks: PositiveInt = 512
     """The most tasks that the evaluation plays, evenly spaced over the environment's list."""
-    eval_rollouts: int = 8
+    eval_rollouts: PositiveInt = 8
     """Episodes of each of those tasks."""
-    eval_temperature: float = 1.0
+    eval_temperature: NonNegativeFloat = 1.0
     """The sampling temperature in the evaluation. 0 takes the likeliest token."""
-    eval_presence_penalty: float = 0.0
+    eval_presence_penalty: NonNegativeFloat = 0.0
     """In the evaluation, taken off the logit of a token that the reply already has."""
-    eval_repetition_penalty: float = 1.0
+    eval_repetition_penalty: PositiveFloat = 1.0
     """In the evaluation, divides the positive logit of a token that prompt or reply has, or multiplies a negative."""
-    eval_every: int = 0
+    eval_every: NonNegativeInt = 0
     """Also evaluate after every so many iterations. 0 evaluates only before and after RL."""
 
-    checkpoint_every: int = 10
+
+@dataclass(frozen=True, kw_only=True)
+class LoggingConfig:
+    """Checkpoints, trackers and transcripts."""
+
+    checkpoint_every: PositiveInt = 10
     """Iterations between checkpoints. In the warm start, 20 updates count as one."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: PositiveInt = 2
     """Older ones are deleted."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where the metrics go, besides metrics.jsonl."""
-    transcript_every: int = 10
+    transcript_every: NonNegativeInt = 10
     """Add two episodes to transcripts.txt every so many iterations. 0 adds none."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(  # A dataclass takes its bases' fields from the last to the first.
+    LoggingConfig,
+    EvaluationConfig,
+    RLConfig,
+    WarmStartConfig,
+    ModelConfig,
+    AdvantageConfig,
+    EnvironmentConfig,
+    RunConfig,
+):
+    """The settings of a run. The fields of all sections are its keyword arguments, and flags of `tjpo train`."""
+
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(TrainConfig).items():
-            if get_origin(hint) is UnionType and getattr(self, name) is not None:
-                hint = get_args(hint)[0]
-            if get_origin(hint) is Literal:
-                require_choice(name, getattr(self, name), get_args(hint))
-            elif hint is bool:
-                require_choice(name, getattr(self, name), (True, False))
-            elif hint is int:
-                require_integer(name, getattr(self, name), _LOWEST.get(name, 1))
-            elif hint is float and name in _LOWEST:
-                require_number(name, getattr(self, name), _LOWEST[name])
-            elif hint is float:
-                require_positive(name, getattr(self, name))
-        require_number("gamma", self.gamma, 0, 1)
+        for name, validator in _VALIDATORS.items():
+            try:
+                object.__setattr__(self, name, validator.validate_python(getattr(self, name)))
+            except ValidationError as error:
+                fault = error.errors()[0]
+                raise InputError(f"{name} must be {_expected(fault)}; got {fault['input']!r}.") from None
         try:
             date.fromisoformat(self.chat_date)
         except (TypeError, ValueError):
             raise InputError(f"chat_date must be a day, such as '2025-12-31'; got {self.chat_date!r}.") from None
-        object.__setattr__(self, "trackers", tuple(self.trackers))  # config.json gives a list.
-        for tracker in self.trackers:
-            require_choice("each of trackers", tracker, ("tensorboard", "wandb"))
         if self.resume and (self.overwrite or not self.out):
             raise InputError("resume needs the run's folder as out, and cannot be combined with overwrite.")
         if self.dual_clip is not None and self.dual_clip <= 1:
@@ -211,30 +252,26 @@ class TrainConfig:
 
     @property
     def method(self) -> str:
-        """What the settings amount to."""
+        """The name of the algorithm that the settings amount to."""
         base = "GiGPO" if self.base_advantage == "gigpo" and self.step_weight else "GRPO"
         credit = " on routes" * self.credit_on_routes + " among successes" * self.credit_among_successes
         return f"TJPO on {base}{credit and ', credit'}{credit}" if self.diversity_weight else base
 
 
-# Every other number must be above 0.
-_LOWEST = {
-    "seed": 0,
-    "history": 0,
-    "invalid_penalty": 0,
-    "no_action_cost": 0,
-    "workers": 0,
-    "gamma": 0,
-    "step_weight": 0,
-    "diversity_weight": 0,
-    "warm_start_steps": 0,
-    "iterations": 0,
-    "group_size": 2,
-    "entropy_weight": 0,
-    "lora_rank": 0,
-    "kl_weight": 0,
-    "eval_presence_penalty": 0,
-    "eval_temperature": 0,
-    "eval_every": 0,
-    "transcript_every": 0,
+SECTIONS: tuple[Any, ...] = TrainConfig.__bases__[::-1]
+# The others go as they are to Gymnasium, the environment or transformers, which check them.
+_VALIDATORS = {
+    name: TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+    for name, hint in get_type_hints(TrainConfig, include_extras=True).items()
+    if name not in ("env", "env_kwargs", "eval_env_kwargs", "eval_split", "model")
 }
+
+
+def _expected(fault: Any) -> str:
+    """Say what pydantic expected, with the kind of number where it names only a bound."""
+    if fault["type"].startswith("greater_than"):
+        ((relation, bound),) = fault["ctx"].items()
+        if isinstance(bound, int):
+            return f"a whole number of at least {bound + (relation == 'gt')}"
+        return f"a finite number {'of at least' if relation == 'ge' else 'above'} {bound:g}"
+    return fault["msg"].removeprefix("Input should be ")

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
@@ -12,17 +12,21 @@ import gymnasium
 from gymnasium.wrappers import TimeLimit
 
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.policy.base import LanguagePolicy
+from tjpo_gym.contract import conventions
 from tjpo_gym.contract.conventions import max_steps_of, optional_attribute, raw_observation, state_of
 from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
 from tjpo_gym.contract.registry import closed_on_error, make_by_id
+from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import InputError, WorkerError
 from tjpo_gym.hashing import derive_seed, fingerprint
+from tjpo_gym.metrics import evenly_spaced
 from tjpo_gym.probing.probe import random_groups
 from tjpo_gym.records import Episode, Info, InterventionCase
 from tjpo_gym.rollout.local_pool import EnvFactory
 from tjpo_gym.rollout.players import ExpertAdvice
 from tjpo_gym.rollout.runner import GroupRunner, Task
-from tjpo_gym.rollout.vector import LockstepVectorEnv
+from tjpo_gym.rollout.vector import VectorEnv
 from tjpo_gym.wrappers import AnchorState, Constraint, DescriptorFeatures, Disruption, HistoryPrompt, ParseAction
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
@@ -30,7 +34,7 @@ _MOST_GROUPS_BY_DEFAULT = 64
 
 
 class Environments:
-    """Factories of wrapped environments, and what the environment offers. A wrong setting fails here, at once."""
+    """Makes a run's wrapped environments, and holds their tasks and descriptors. A wrong setting fails here."""
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class Environments:
                     "only make_eval_env gives the evaluation other tasks."
                 )
         self.intervention, self._config = intervention, config
-        self.fits: Callable[[str], bool] | None = None  # Whether a prompt is short enough, once there is a tokenizer.
+        self._fits: Callable[[str], bool] | None = None  # Whether a prompt is short enough, once there is a tokenizer.
         self._make_bare = make_env or partial(make_by_id, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(make_by_id, config.env, self.eval_kwargs)
         groups = min(math.ceil(config.groups / int(os.environ.get("WORLD_SIZE", 1))), _MOST_GROUPS_BY_DEFAULT)
@@ -58,7 +62,7 @@ class Environments:
         self._pool_options: dict[str, Any] = {"workers": config.workers, "timeout": config.worker_timeout}
         make_for_evaluation = partial(_for_evaluation, self._make_bare_eval)
         if config.workers:  # An environment that hangs or dies as it opens then does so where that is noticed.
-            self.first_turn(self._make_bare), self.first_turn(make_for_evaluation)
+            self._first_turn(self._make_bare), self._first_turn(make_for_evaluation)
         if intervention:
             with _opened(partial(_with_intervention, make_for_evaluation, intervention, None)) as env:
                 cases = env.get_wrapper_attr("cases")
@@ -79,13 +83,12 @@ class Environments:
         share_no_task = bool(task_ids and eval_ids) and set(task_ids).isdisjoint(eval_ids)
         self.held_out = make_eval_env not in (None, make_env) or self.eval_split != split or share_no_task
         tasks = eval_ids or [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
-        # Not the first ones, since a list may be sorted by the kind of task.
         self.eval_tasks: list[Task] = evenly_spaced(tasks, config.eval_tasks)
 
         probe = partial(random_groups, self._make_bare, max_envs=self._max_envs, **self._pool_options)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, config.descriptor)
         self.eval_descriptors = self.descriptors | of_its_own
-        first_observation = raw_observation(*self.first_turn(self.for_training))
+        first_observation = raw_observation(*self._first_turn(self.for_training))
         self.tasks_fingerprint = fingerprint([str(first_observation), list(map(str, [*task_ids, *self.eval_tasks]))])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,46 +98,55 @@ class Environments:
         most = self._max_envs
         return GroupRunner(make_env, group_size=group_size, max_groups=most, max_envs=most, **self._pool_options)
 
-    def first_turn(self, make_env: EnvFactory) -> tuple[Any, Info]:
-        """Open one environment, and return the observation and `info` with which it starts."""
-        options = self._pool_options | {"workers": min(self._config.workers, 1)}
-        with closing(LockstepVectorEnv(make_env, num_envs=1, group_size=1, **options)) as envs:
-            observations, infos = envs.reset(seed=0)
-        return observations[0], infos["member"][0]
-
-    def for_training(self) -> gymnasium.Env:
-        return self._wrap(self._make_bare(), self.descriptor)
-
-    def for_evaluation(self) -> gymnasium.Env:
-        return self._wrap(self._make_bare_eval())
-
-    def with_expert(self) -> gymnasium.Env:
-        return self._wrap(self._make_bare(), self.descriptor, expert=True)
-
-    def for_evaluation_with_expert(self) -> gymnasium.Env:
-        return self._wrap(self._make_bare_eval(), expert=True)
-
-    def _wrap(self, bare: gymnasium.Env, descriptor: str | None = None, *, expert: bool = False) -> gymnasium.Env:
-        config, is_free = self._config, self._config.replies == "free"
-        with closed_on_error(bare):
-            env = ExpertAdvice(bare) if expert else bare
-            env = DescriptorFeatures(env, {descriptor: self.descriptors[descriptor]} if descriptor else {})
-            env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
-            env = ParseAction(
-                env,
-                penalty=config.invalid_penalty,
-                penalize_rejected=config.penalize_rejected,
-                require_thought=config.require_thought and is_free,
-                lowercase=config.lowercase_commands and is_free,
-                no_action_cost=config.no_action_cost,
+    def fit_prompts_to(self, policy: LanguagePolicy) -> None:
+        """Hold prompts to the policy's limit from now on, and raise now what its first step would raise."""
+        self._fits = policy.encode.fits
+        prompt, info = self._first_turn(self.for_training)
+        policy.encode(prompt)
+        if info["prompt_cut"] == "prompt":
+            raise InputError(
+                "the first prompt is too long even without its observation; use a shorter prompt, "
+                "or raise max_prompt_tokens as far as the model's context holds it and the reply."
             )
-            env = TimeLimit(env, max_steps_of(bare))
-            return HistoryPrompt(env, history=config.history, template=config.prompt, think=is_free, fits=self.fits)
+        if self._config.replies == "constrained":
+            conventions.require_sayable(conventions.admissible_actions(info))
+
+    def for_training(self, *, expert: bool = False) -> gymnasium.Env:
+        descriptors = {self.descriptor: self.descriptors[self.descriptor]}
+        return wrap(self._make_bare(), self._config, self._fits, descriptors, expert=expert)
+
+    def for_evaluation(self, *, expert: bool = False) -> gymnasium.Env:
+        return wrap(self._make_bare_eval(), self._config, self._fits, expert=expert)
+
+    def _first_turn(self, make_env: EnvFactory) -> tuple[Any, Info]:
+        options = self._pool_options | {"workers": min(self._config.workers, 1)}
+        with closing(VectorEnv(make_env, **options)) as envs:
+            return envs.call("reset", {0: {"seed": 0}})[0]
 
 
-def evenly_spaced(tasks: Sequence[Any], most: int) -> list[Any]:
-    count = min(most, len(tasks))
-    return [tasks[index * len(tasks) // count] for index in range(count)]
+def wrap(
+    bare: gymnasium.Env,
+    config: TrainConfig,
+    fits: Callable[[str], bool] | None,
+    descriptors: Mapping[str, Descriptor] | None = None,
+    *,
+    expert: bool = False,
+) -> gymnasium.Env:
+    """Put a run's wrappers around an environment, innermost first, so that it takes replies and gives prompts."""
+    is_free = config.replies == "free"
+    with closed_on_error(bare):
+        env: gymnasium.Env = DescriptorFeatures(ExpertAdvice(bare) if expert else bare, descriptors or {})
+        env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
+        env = ParseAction(
+            env,
+            penalty=config.invalid_penalty,
+            penalize_rejected=config.penalize_rejected,
+            require_thought=config.require_thought and is_free,
+            lowercase=config.lowercase_commands and is_free,
+            no_action_cost=config.no_action_cost,
+        )
+        env = TimeLimit(env, max_steps_of(bare))
+        return HistoryPrompt(env, history=config.history, template=config.prompt, think=is_free, fits=fits)
 
 
 @contextmanager

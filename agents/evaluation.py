@@ -1,16 +1,17 @@
 """Plays each evaluation task once for each rollout, and says what came of it."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from tjpo_gym import metrics
-from tjpo_gym.agents.agent import starting_policy
+from tjpo_gym.agents.agent import eval_decoding, load_agent
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.policy.base import Decoding, LanguagePolicy
+from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.monitor import count_cut_prompts
+from tjpo_gym.agents.run.run import Evaluation
 from tjpo_gym.contract.conventions import raw_observation
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Group, Policy
@@ -19,42 +20,29 @@ from tjpo_gym.rollout.players import Expert, random_player
 SCRIPTED: dict[str, Policy] = {"expert": Expert(), "random": random_player}
 
 
-class Evaluation(NamedTuple):
-    figures: dict[str, Any]
-    groups: list[Group]
-
-
 def evaluate(
     player: LanguagePolicy | Policy, config: TrainConfig, environments: Environments, parallel: DataParallel
 ) -> Evaluation:
+    """Play the evaluation's tasks, and return the figures and the episodes."""
     if isinstance(player, LanguagePolicy):
-        decoding = Decoding(
-            temperature=config.eval_temperature,
-            presence_penalty=config.eval_presence_penalty,
-            repetition_penalty=config.eval_repetition_penalty,
-        )
-        player = player.decoded_with(decoding).sampler()
-    make_env = environments.for_evaluation_with_expert if isinstance(player, Expert) else environments.for_evaluation
-    with (
-        environments.runner(make_env, config.eval_rollouts) as runner,
-        memory_advice("sampling"),
-    ):
+        player = player.decoded_with(eval_decoding(config)).sampler()
+    make_env = partial(environments.for_evaluation, expert=isinstance(player, Expert))
+    with environments.runner(make_env, config.eval_rollouts) as runner, memory_advice("sampling"):
         groups = parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
     figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
-    return Evaluation(figures | {"cut_prompts": count_cut_prompts(groups)}, groups)
+    return figures | {"cut_prompts": count_cut_prompts(groups)}, groups
 
 
 def evaluate_by_name(name: str, config: TrainConfig, environments: Environments) -> Evaluation:
-    """Of a scripted player, or of a Hugging Face model or folder."""
-    config = replace(config, model=name, warm_start_steps=0, lora_rank=0, gradient_checkpointing=False)
-    parallel = DataParallel(choose_device(config))
-    with memory_advice("loading the model"):
-        player = SCRIPTED.get(name) or starting_policy(config, environments, parallel.device)[0]
-    return evaluate(player, config, environments, parallel)
+    """Evaluate a scripted player, a run, a checkpoint or a Hugging Face model."""
+    player = SCRIPTED.get(name) or load_agent(name, config).policy
+    if isinstance(player, LanguagePolicy):
+        environments.fit_prompts_to(player)
+    return evaluate(player, config, environments, DataParallel(choose_device(config)))
 
 
 def conditions(config: TrainConfig, environments: Environments, groups: list[Group]) -> dict[str, Any]:
-    """What is needed to know whether two evaluations can be compared."""
+    """Record where and how an evaluation was played, which says whether two can be compared."""
     firsts = (group.episodes[0] for group in groups)
     tasks = [
         (episode.task_id, str(raw_observation(episode.initial_observation, episode.initial_info))) for episode in firsts

@@ -1,4 +1,4 @@
-"""`train`, which secures the run folder before it spends seconds on importing torch."""
+"""The entry point `train`, which locks the run folder before it spends seconds on importing torch."""
 
 import os
 from contextlib import nullcontext
@@ -37,9 +37,9 @@ def train(
             print(f"The run in {config.out} has already finished. To extend it, add --iterations NEW_TOTAL.")
             return Path(config.out)
         from tjpo_gym.agents.environments import Environments
-        from tjpo_gym.agents.trainer import run
+        from tjpo_gym.agents.pipeline import run_pipeline
 
-        return run(config, Environments(config, make_env, make_eval_env), advantage, locked, signals)
+        return run_pipeline(config, Environments(config, make_env, make_eval_env), advantage, locked, signals)
 
 
 def _has_reached(folder: Path, iterations: int) -> bool:

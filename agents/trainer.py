@@ -1,149 +1,224 @@
-"""The training run, top to bottom: warm start, RL on groups of rollouts, evaluation."""
+"""TJPO, top to bottom: play groups of episodes, compute their advantages, and update the policy by PPO.
 
-from collections import Counter
-from contextlib import closing, nullcontext
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from time import perf_counter
+A group is several episodes of one task. Every token of the reply at step t of episode i is trained with
 
-from tqdm import tqdm, trange
+    A[i, t] = episode[i] + step_weight * step[i, t] + diversity_weight * credit[i]
 
-from tjpo_gym.agents import warm_start
-from tjpo_gym.agents.agent import starting_policy
+GRPO is the first term, GiGPO the first two, and TJPO all three. Each `config.NAME` is a field in `config.py`, and so
+a flag of `tjpo train`. `pipeline.py` loads the model, runs the warm start, calls `train_rl` and evaluates.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+
+from tjpo_gym.advantages import Advantages, add_terms, diversity_term, episode_term, is_eligible, step_term
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.estimators import custom_terms, samples_with_advantages, tjpo_terms
-from tjpo_gym.agents.evaluation import Evaluation, conditions, evaluate
-from tjpo_gym.agents.learner import Learner
-from tjpo_gym.agents.model.devices import choose_device, memory_advice
-from tjpo_gym.agents.model.pretrained import save_pretrained
+from tjpo_gym.agents.optim.batches import Step, make_minibatches, micro_batches, recompute_old_logprobs
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.policy.base import Decoding, LanguagePolicy
-from tjpo_gym.agents.run import checkpoint, monitor, provenance, run_folder
-from tjpo_gym.agents.run.checkpoints import Checkpoints
-from tjpo_gym.agents.run.files import atomically
-from tjpo_gym.agents.run.lock import LockedFolder
-from tjpo_gym.agents.run.signals import Signals
-from tjpo_gym.agents.run.stored_evaluation import write_evaluation
+from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
+from tjpo_gym.agents.policy.base import LanguagePolicy
+from tjpo_gym.agents.run.run import Run
+from tjpo_gym.agents.sampling.engine import Decoding
+from tjpo_gym.descriptors import Descriptor, describe_all
+from tjpo_gym.diversity import Determinantal, Pairwise
+from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
-from tjpo_gym.records import Estimator
+from tjpo_gym.records import Estimator, Group, decision_points
+from tjpo_gym.routes import erase_loops
+
+Terms = dict[str, Advantages]  # The parts of a group's advantage by name, each with an array (steps,) an episode.
+
+MAX_KL = 10.0  # As in verl. Without a cap, one token that has become very unlikely would take over the update.
+MAX_SAMPLER_GAP = 1e-3  # In fp32, sampler and trainer agree on a log-probability far better than this. In bf16, not.
 
 
-def run(
-    config: TrainConfig,
-    environments: Environments,
-    advantage: Estimator | None,
-    locked: LockedFolder | None,
-    signals: Signals,
-) -> Path:
-    """Only the leading process has the `locked`, and writes."""
-    config = replace(config, descriptor=environments.descriptor)
-    parallel = DataParallel(choose_device(config))
-    monitor.check_trackers(config)
-    folder: Path = parallel.broadcast(lambda: locked and locked.folder)
-    saved = parallel.broadcast(
-        lambda: checkpoint.newest_whole(folder / run_folder.CHECKPOINTS) if config.resume else None
-    )
-    with memory_advice("loading the model"):
-        policy, sft_targets = starting_policy(config, environments, parallel.device, saved)
-    if locked:
-        locked.begin(config, replaces=[run_folder.EVALUATION] if config.resume else run_folder.WRITTEN)
-        size, device = (
-            policy.model.num_parameters(),
-            parallel.device if parallel.size == 1 else f"{parallel.size} processes",
-        )
-        setting = f"{config.env}, descriptor {config.descriptor}, {size:,} parameters on {device}"
-        tqdm.write(f"{locked.origin['method']}: {setting}, " + (f"from {saved}" if saved else f"run folder {folder}"))
-
-    last = None
-    with (
-        Checkpoints(folder, policy, config, signals, saved, parallel.is_main_process) as checkpoints,
-        closing(monitor.Monitor(config, folder, checkpoints.progress.iterations or 0))
-        if locked
-        else nullcontext() as log,
-    ):
-        fingerprints = provenance.take_fingerprints(environments.tasks_fingerprint, environments.module)
-        if locked:
-            provenance.warn_of_changes(checkpoints.progress.fingerprints, fingerprints)
-            checkpoints.on_update = partial(setattr, locked, "has_trained", True)
-        checkpoints.progress.fingerprints = fingerprints
-        earlier = checkpoints.progress.evaluations
-        if sft_targets:
-            if config.model and not saved:
-                earlier["before_warm_start"] = evaluate(policy, config, environments, parallel).figures
-            with memory_advice("updating"):
-                warm_start.run_sft(policy, sft_targets, config, parallel, checkpoints)
-        if config.iterations:
-            if "before_rl" not in earlier:
-                earlier["before_rl"] = evaluate(policy, config, environments, parallel).figures
-            last = _reinforce(policy, config, environments, parallel, advantage, log, checkpoints)
-
-    if locked:
-        with atomically(folder / run_folder.MODEL) as unfinished:
-            save_pretrained(policy.model, policy.tokenizer, unfinished)
-    after, groups = last or evaluate(policy, config, environments, parallel)
-    if locked:
-        about = {"method": locked.origin["method"], "model": str(folder / run_folder.MODEL)}
-        about |= conditions(config, environments, groups)
-        write_evaluation(folder, about | after | {"before_rl": after} | earlier, groups, environments.sketch)
-        locked.finish()
-    parallel.wait()
-    return folder
-
-
-def _reinforce(
+def train_rl(
     policy: LanguagePolicy,
-    config: TrainConfig,
     environments: Environments,
+    config: TrainConfig,
+    run: Run,
     parallel: DataParallel,
-    advantage: Estimator | None,
-    log: monitor.Monitor | None,
-    checkpoints: Checkpoints,
-) -> Evaluation | None:
-    """Returns the last iteration's evaluation, if it had one."""
+    custom_advantage: Estimator | None = None,
+) -> None:
+    """Run the RL iterations: collect groups, compute advantages, update the policy.
+
+    `run` keeps the checkpoints and the metrics. `parallel` shares the work among the processes that torchrun has
+    started, and changes nothing where there is one.
+    """
     policy = policy.decoded_with(Decoding(temperature=config.temperature))
-    descriptor, start, latest = environments.descriptor, checkpoints.progress.iterations or 0, None
-    with memory_advice("updating"):
-        checkpoints.follow_rl(learner := Learner(policy, config, parallel))
-    bar = {"desc": "RL", "initial": start, "total": config.iterations, "disable": parallel.hides_progress}
-    with (
-        environments.runner(environments.for_training, config.group_size) as runner,
-        trange(start, config.iterations, **bar) as progress,
-    ):
+    reference = policy.frozen_copy() if config.kl_weight else None
+    optimizer = make_adam(policy.model, config.learning_rate)
+    descriptor = environments.descriptors[environments.descriptor]
 
-        def evaluate_if_due(done: int) -> Evaluation | None:
-            if not config.eval_every or done % config.eval_every:
-                return None
-            runner.close()  # Or both sets of environments would be open at once.
-            began, result = perf_counter(), evaluate(policy, config, environments, parallel)
-            if log:
-                figures = monitor.evaluation_metrics(result.figures, descriptor, perf_counter() - began)
-                log.record_evaluation(done - 1, figures)
-            return result
-
-        if start and parallel.broadcast(lambda: log and log.lacks_evaluation()):
-            latest = evaluate_if_due(start)
-        for iteration in progress:
-            started, policy.packed.tokens_run = perf_counter(), 0
-            tasks = [derive_seed("training", config.seed, iteration, index) for index in range(config.groups)]
-            with memory_advice("sampling"):
+    with environments.runner(environments.for_training, config.group_size) as runner:
+        for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
+            with run.phase("rollout"):
+                tasks = [derive_seed("training", config.seed, iteration, index) for index in range(config.groups)]
                 groups = parallel.collect(runner, policy.sampler(), tasks)
-            played = perf_counter()
-            terms = [custom_terms(g, advantage) if advantage else tjpo_terms(g, config, environments) for g in groups]
-            estimated = perf_counter()
 
-            with checkpoints.iteration(iteration):
-                with memory_advice("updating"):
-                    line = {"iteration": iteration} | learner.learn(samples_with_advantages(groups, terms))
-                updated = perf_counter()
-                line |= monitor.rollout_metrics(groups, descriptor) | monitor.advantage_sizes(terms)
-                line |= monitor.timings(started, played, estimated, updated)
-                line |= monitor.work_metrics(
-                    line, parallel.all_reduce(Counter(run=policy.packed.tokens_run))["run"], config
-                )
-                if log:
-                    log.record(line, groups)
-            latest = evaluate_if_due(iteration + 1)
-            progress.set_postfix({name: f"{line[name] or 0:.3f}" for name in ("success", "diversity")}, refresh=False)
-    return latest
+            with run.phase("advantage"):
+                if custom_advantage:
+                    terms = [custom_terms(group, custom_advantage) for group in groups]
+                else:
+                    terms = [advantage_terms(group, descriptor, config) for group in groups]
+                steps = steps_with_advantages(groups, terms)
+
+            with run.updating():  # Ctrl-C waits for the end of this block, and a checkpoint follows if one is due.
+                with run.phase("update"):
+                    updates = update_policy(policy, reference, optimizer, steps, iteration, config, parallel)
+                run.log(groups, terms, updates, descriptor)
+
+
+def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -> Terms:
+    """Compute the weighted terms of a group's advantage. They are kept apart so that the metrics can show each."""
+    episodes, is_gigpo = group.episodes, config.base_advantage == "gigpo"
+    # A bad reply's penalty is taken out of the rewards, and falls on its own step alone. If it were discounted into
+    # earlier steps, it would rank bad replies by their position.
+    penalties = [[step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
+    rewards = [[step.reward + step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
+    if not any(step.command for episode in episodes for step in episode.steps):  # No reply parsed, so none is better.
+        rewards = penalties = [[0.0] * len(episode.steps) for episode in episodes]
+
+    # 1. GRPO: the episode's total reward, normalised within the group.
+    terms = {
+        "episode": episode_term(
+            rewards, penalties=penalties, normalize=config.normalize, episode_stats="steps" if is_gigpo else "episodes"
+        )
+    }
+
+    # 2. GiGPO: the step's discounted return, normalised among the group's steps from the same state, their anchor.
+    if is_gigpo:
+        anchors = [[info["anchor"] for _, info in decision_points(episode)] for episode in episodes]
+        term = step_term(rewards, anchors, penalties=penalties, gamma=config.gamma, normalize=config.normalize)
+        terms["step"] = [config.step_weight * values for values in term]
+
+    # 3. TJPO: how much the episode adds to the group's diversity, standardised. A descriptor turns an episode into a
+    # vector, such as how often it gave each command, and the functional measures how spread out the vectors are.
+    if config.diversity_weight:
+        described = [erase_loops(episode) for episode in episodes] if config.credit_on_routes else episodes
+        credit = diversity_term(
+            describe_all(str(config.descriptor), descriptor, described),  # (episodes, axes)
+            lengths=[len(episode.steps) for episode in episodes],
+            functional=Pairwise() if config.functional == "pairwise" else Determinantal(),
+            eligible=[is_eligible(episode, among_successes=config.credit_among_successes) for episode in episodes],
+        )
+        terms["diversity"] = [config.diversity_weight * values for values in credit]
+    return terms
+
+
+def custom_terms(group: Group, advantage: Estimator) -> Terms:
+    """Take a group's advantages from the user's own function, in place of the three terms."""
+    arrays = [np.asarray(values, dtype=np.float64) for values in advantage(group)]
+    shapes, expected = [array.shape for array in arrays], [(len(episode.steps),) for episode in group.episodes]
+    if shapes != expected or not all(np.isfinite(array).all() for array in arrays):
+        raise InputError(
+            f"advantage must give one finite number for each step, so the shapes {expected}; "
+            f"for task {group.task_id!r} it gave {[array.tolist() for array in arrays]}."
+        )
+    return {"custom": arrays}
+
+
+def steps_with_advantages(groups: Sequence[Group], terms: Sequence[Terms]) -> list[Step]:
+    """Add the terms up, and pair each step's sampled tokens with its advantage. The credit has no other way in."""
+    return [
+        (step.extra, advantage)
+        for group, parts in zip(groups, terms, strict=True)
+        for episode, advantages in zip(group.episodes, add_terms(*parts.values()), strict=True)
+        for step, advantage in zip(episode.steps, advantages.tolist(), strict=True)
+    ]
+
+
+def update_policy(
+    policy: LanguagePolicy,
+    reference: LanguagePolicy | None,
+    optimizer: torch.optim.Optimizer,
+    steps: Sequence[Step],
+    iteration: int,
+    config: TrainConfig,
+    parallel: DataParallel,
+) -> list[dict[str, float]]:
+    """Make one optimizer step for each mini-batch, and return the sums that the metrics need of each."""
+    # A reply whose advantage is 0 has no gradient, and is skipped, unless the loss has a term without the advantage.
+    keep_zero_advantages = bool(config.kl_weight or config.entropy_weight)
+    minibatches = make_minibatches(steps, config, parallel, keep_zero_advantages=keep_zero_advantages)
+    scheduler = lr_schedule(
+        optimizer,
+        total=config.iterations * config.updates if config.schedule == "linear" else None,
+        done=iteration * config.updates,
+        stride=config.updates / len(minibatches),
+    )
+    updates, weights_have_moved = [], False
+
+    for index, minibatch in enumerate(minibatches):
+        sums: dict[str, float] = defaultdict(float)
+        # Each micro-batch is one forward pass. Their gradients add up to that of the mean over the mini-batch's tokens.
+        for batch in micro_batches(policy, reference, minibatch, entropy=bool(config.entropy_weight)):
+            # Until the first step, the old policy is this one, so its log-probabilities need no pass of their own.
+            old_logprobs = batch.old_logprobs if weights_have_moved else batch.logprobs.detach()
+            loss = policy_loss(batch.logprobs, old_logprobs, batch.sampler_logprobs, batch.advantages, config)
+            loss = loss.sum(dim=0) - config.entropy_weight * batch.counts * batch.entropy  # (tokens,)
+            if batch.reference_logprobs is not None:
+                kl = kl_penalty(batch.logprobs, batch.reference_logprobs)
+                loss = loss + config.kl_weight * batch.counts * kl
+                sums["kl"] += batch.total(kl)
+            loss = loss.sum() / minibatch.num_tokens
+            loss.backward()
+
+            sums["loss"] += loss.item()
+            sums["tokens"] += batch.total(1)
+            sums["clipped"] += batch.total(((batch.logprobs - old_logprobs).exp() - 1).abs() > config.clip)
+            sums["sampler_gap"] += batch.total((batch.logprobs - batch.sampler_logprobs).abs())
+
+        sums = parallel.all_reduce(sums)
+        if sums["tokens"] and not weights_have_moved:
+            weights_have_moved = True
+            # Later mini-batches take the sampler's log-probabilities as the old ones, unless those are too far off.
+            if sums["sampler_gap"] / sums["tokens"] > MAX_SAMPLER_GAP:
+                recompute_old_logprobs(policy, minibatches[index + 1 :])
+
+        parallel.all_reduce_gradients(policy.model)
+        grad_norm = clip_grad_norm_(policy.model.parameters(), config.max_grad_norm).item()
+        require_finite_update(optimizer, sums["loss"], grad_norm)
+        sums.update(grad_norm=grad_norm, learning_rate=float(scheduler.get_last_lr()[0]), merged_rows=minibatch.size)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        updates.append(sums)
+    return updates
+
+
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: TrainConfig
+) -> Tensor:
+    """Compute PPO's clipped loss for each token, in the shape of `advantages`.
+
+    Steps with the same prompt and reply are merged and scored once. That is exact for any loss that, for advantages
+    of one sign, is proportional to the advantage. A term without the advantage is multiplied by `batch.counts`.
+
+    Args:
+        logprobs: (tokens,) under the policy as it is now. Only these have a gradient.
+        old_logprobs: (tokens,) under the policy as it was at the start of the iteration.
+        sampler_logprobs: (tokens,) as the sampler reported them. They differ from the old ones by its rounding.
+        advantages: (2, tokens): the sum of the merged steps' positive advantages, and the sum of their negative ones.
+    """
+    ratio = (logprobs - old_logprobs).exp()
+    clipped_ratio = ratio.clamp(1 - config.clip, 1 + config.clip)
+    loss = torch.maximum(-advantages * ratio, -advantages * clipped_ratio)
+    if config.dual_clip:  # With a negative advantage, the loss would otherwise grow with the ratio without bound.
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * config.dual_clip), loss)
+    if config.importance_cap:  # Truncated importance sampling corrects for tokens that another distribution drew.
+        loss = loss * (old_logprobs - sampler_logprobs).exp().clamp(max=config.importance_cap)
+    return loss
+
+
+def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """Estimate each token's KL divergence from the reference policy, by the k3 estimator. All shapes are (tokens,)."""
+    # The first cap keeps exp() finite, since infinity would turn the second cap's zero gradient into NaN.
+    log_ratio = (reference_logprobs - logprobs).clamp(max=MAX_KL)
+    return (log_ratio.exp() - log_ratio - 1).clamp(max=MAX_KL)

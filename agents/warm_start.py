@@ -1,19 +1,20 @@
-"""Imitation of the environment's expert, before RL."""
+"""The warm start: supervised fine-tuning (SFT) on the environment's expert, before RL."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
+from torch.nn.utils import clip_grad_norm_
 from tqdm import trange
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.optim.optimizer import Optimizer
+from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
-from tjpo_gym.agents.run.checkpoints import Checkpoints
+from tjpo_gym.agents.run.run import Run
 from tjpo_gym.contract.conventions import format_reply, listed_actions
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
@@ -34,9 +35,9 @@ class Example(NamedTuple):
 
 
 def gather_examples(config: TrainConfig, environments: Environments) -> list[Example]:
-    """The distinct turns of the expert on training tasks; without a warm start, those of a random player."""
+    """Play training tasks with the expert, or at random if there is no warm start, and return the distinct turns."""
     player: Policy = Expert(noise=_EXPERT_NOISE) if config.warm_start_steps else random_player
-    make_env = environments.with_expert if config.warm_start_steps else environments.for_training
+    make_env = partial(environments.for_training, expert=bool(config.warm_start_steps))
     tasks = [derive_seed("warm start", config.seed, index) for index in range(config.warm_start_tasks)]
     examples: dict[Example, None] = {}
     with environments.runner(make_env, group_size=1) as runner:
@@ -52,47 +53,44 @@ def texts_of(examples: Iterable[Example]) -> Iterator[str]:
         yield from map(format_reply, example.commands or [example.advice or ""])
 
 
-def sft_targets(policy: LanguagePolicy, examples: Iterable[Example]) -> list[TokenizedReply]:
+def sft_targets(
+    policy: LanguagePolicy, examples: list[Example], config: TrainConfig, environments: Environments
+) -> list[TokenizedReply]:
+    """Tokenize the expert's replies. The `examples` from which a tiny model was built serve if their prompts fit."""
+    if not examples or not all(policy.encode.fits(example.prompt) for example in examples):
+        examples = gather_examples(config, environments)
     advised = (policy.tokenize_reply(prompt, commands, advice) for prompt, commands, advice in examples if advice)
-    choices = [choice for choice in advised if choice is not None]
-    if not choices:
+    if not (targets := [reply for reply in advised if reply is not None]):
         raise InputError(
             "the expert won no task by admissible commands; raise warm_start_tasks, mend expert_action(), "
             "or train with warm_start_steps 0."
         )
-    return choices
+    return targets
 
 
-def run_sft(
-    policy: LanguagePolicy,
-    choices: list[TokenizedReply],
-    config: TrainConfig,
-    parallel: DataParallel,
-    checkpoints: Checkpoints,
+def train_sft(
+    policy: LanguagePolicy, targets: list[TokenizedReply], config: TrainConfig, run: Run, parallel: DataParallel
 ) -> None:
-    """Maximise the likelihood of the choices, under the same constraint, if any, as in sampling."""
-    optimizer = Optimizer(
-        policy.model,
-        learning_rate=config.warm_start_learning_rate,
-        updates=config.warm_start_steps,
-        max_grad_norm=config.max_grad_norm,
-    )
-    checkpoints.follow_warm_start(optimizer)
-    start, size = checkpoints.progress.warm_start_steps, config.warm_start_batch_size
-    stream = _shuffled_forever(choices, np.random.default_rng(derive_seed("imitation", config.seed)))
-    stream = islice(stream, start * size, None)
-    bar = {"desc": "warm start", "initial": start, "total": config.warm_start_steps, "disable": parallel.hides_progress}
-    for _ in (progress := trange(start, config.warm_start_steps, **bar)):
+    """Maximise the likelihood of the targets, under the same constraint, if any, as in sampling."""
+    optimizer = make_adam(policy.model, config.warm_start_learning_rate)
+    start, size = run.progress.warm_start_steps, config.warm_start_batch_size
+    scheduler = lr_schedule(optimizer, total=config.warm_start_steps, done=start)
+    rng = np.random.default_rng(derive_seed("imitation", config.seed))
+    stream = islice((targets[index] for _ in count() for index in rng.permutation(len(targets))), start * size, None)
+    for _ in (progress := run.sft_steps(optimizer)):
         batch = list(islice(stream, size))
-        tokens = sum(choice.num_scored_tokens for choice in batch)
-        total = 0.0
+        num_tokens, total = sum(reply.num_scored_tokens for reply in batch), 0.0
         for scores in policy.score(parallel.shard(batch, batch)):
-            loss = -scores.logprobs.sum() / tokens
+            loss = -scores.logprobs.sum() / num_tokens
             loss.backward()
             total += loss.item()
         parallel.all_reduce_gradients(policy.model)
-        with checkpoints.warm_start_step():
-            optimizer.step(loss=parallel.all_reduce(Counter({"loss": total}))["loss"])
+        with run.updating():
+            grad_norm = clip_grad_norm_(policy.model.parameters(), config.max_grad_norm).item()
+            require_finite_update(optimizer, parallel.all_reduce({"loss": total})["loss"], grad_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
         progress.set_postfix(loss=f"{total:.3f}", refresh=False)
 
 
@@ -101,8 +99,3 @@ def _examples_in(episode: Episode) -> Iterator[Example]:
         # In a lost episode a slip may have left no way to win, and then the advice means nothing.
         advice = info.get("expert_action") if episode.success else None
         yield Example(prompt, listed_actions(info), advice)
-
-
-def _shuffled_forever(choices: list[TokenizedReply], rng: np.random.Generator) -> Iterator[TokenizedReply]:
-    while True:
-        yield from (choices[index] for index in rng.permutation(len(choices)))

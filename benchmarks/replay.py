@@ -6,6 +6,8 @@ made to say what the script says, so all sides see the same valid episodes with 
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,11 @@ from tjpo_gym.advantages import grpo
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.estimators import samples_with_advantages, tjpo_terms
-from tjpo_gym.agents.learner import Learner
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.sampling.engine import LocalEngine, Request
+from tjpo_gym.agents.optim.optimizer import make_adam
+from tjpo_gym.agents.sampling.engine import seed_of
+from tjpo_gym.agents.sampling.local_engine import LocalEngine
+from tjpo_gym.agents.trainer import advantage_terms, steps_with_advantages, update_policy
 from tjpo_gym.rollout.players import Expert
 
 EXPERT = Expert(noise=0.25)
@@ -32,7 +35,7 @@ class Side:
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         self.model, self.tokenizer, self.config = model, tokenizer, config
         self.environments = Environments(config, None, None)
-        self.runner = GroupRunner(self.environments.with_expert, group_size=config.group_size)
+        self.runner = GroupRunner(partial(self.environments.for_training, expert=True), group_size=config.group_size)
         self.words = [self.encode(f" {word}")[-1] for word in WORDS]
 
     def encode(self, text: str) -> list[int]:
@@ -54,8 +57,9 @@ class Side:
         if self.config.base_advantage == "grpo":
             terms = [{"": grpo([[reward_of(e.steps[0].action)] for e in group.episodes])} for group in groups]
         else:
-            terms = [tjpo_terms(group, self.config, self.environments) for group in groups]
-        return samples_with_advantages(groups, terms)
+            descriptor = self.environments.descriptors[self.environments.descriptor]
+            terms = [advantage_terms(group, descriptor, self.config) for group in groups]
+        return steps_with_advantages(groups, terms)
 
 
 def reward_of(reply: str) -> float:
@@ -67,13 +71,16 @@ class Ours(Side):
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         super().__init__(model, tokenizer, config)
         self.policy = make_policy(model, tokenizer, config)
-        self.learner = Learner(self.policy, config, DataParallel(model.device))
+        self.reference = self.policy.frozen_copy() if config.kl_weight else None
+        self.optimizer, self.parallel = make_adam(model, config.learning_rate), DataParallel(model.device)
 
     def iterate(self, tasks: Sequence[int]) -> tuple[list[Group], float]:
         """Play and learn. Returns the groups, and the mean norm of the gradients."""
         player = self._chooser() if self.config.replies == "constrained" else self._writer()
         groups = self.runner.collect(player, tasks)
-        return groups, self.learner.learn(self.steps_of(groups))["grad_norm"]
+        steps = self.steps_of(groups)
+        updates = update_policy(self.policy, self.reference, self.optimizer, steps, 0, self.config, self.parallel)
+        return groups, fmean(update["grad_norm"] for update in updates)
 
     def _chooser(self) -> Any:
         sampler = self.policy.sampler()
@@ -85,21 +92,22 @@ class Ours(Side):
         return play
 
     def _writer(self) -> Any:
-        config, policy = self.config, self.policy
-        engine = ScriptedEngine(
-            policy.packed, policy.decoding, max_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
-        )
-        sampler = policy.sampler(engine)
+        engine = ScriptedEngine(self.policy.packed, self.tokenizer, batch_size=self.config.decode_batch_size)
+        sampler = self.policy.sampler(engine)
 
         def play(turns: Sequence[Turn]) -> list[Reply]:
-            engine.scripts = {np.random.default_rng(0): iter(tokens) for tokens in self.script(turns)}
-            return sampler([Turn(t.observation, t.info, rng) for t, rng in zip(turns, engine.scripts, strict=True)])
+            rngs = [np.random.default_rng(index) for index in range(len(turns))]
+            engine.scripts = {seed_of(rng): iter(tokens) for rng, tokens in zip(rngs, self.script(turns), strict=True)}
+            return sampler([Turn(turn.observation, turn.info, rng) for turn, rng in zip(turns, rngs, strict=True)])
 
         return play
 
 
 class ScriptedEngine(LocalEngine):
-    scripts: dict[np.random.Generator, Any]  # The tokens that are left to say, by the stream of their request.
+    scripts: dict[int, Any]  # The tokens that are left to say, by the present state of their request's stream.
 
-    def draw(self, logprobs: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
-        return super().draw(logprobs, requests).new_tensor([next(self.scripts[request.rng]) for request in requests])
+    def draw(self, logprobs: torch.Tensor, rngs: Sequence[np.random.Generator]) -> torch.Tensor:
+        scripts = [self.scripts.pop(seed_of(rng)) for rng in rngs]
+        drawn = super().draw(logprobs, rngs)
+        self.scripts.update(zip(map(seed_of, rngs), scripts, strict=True))
+        return drawn.new_tensor([next(script) for script in scripts])

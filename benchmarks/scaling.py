@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 
 from tjpo_gym.agents import TrainConfig, train
-from tjpo_gym.agents.run.logs import read_metrics
+from tjpo_gym.agents.run.monitor import read_metrics
 from tjpo_gym.scripts.presets import PRESETS
 from tjpo_gym.spaces import String
 

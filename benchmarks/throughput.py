@@ -137,7 +137,7 @@ class Worker:
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        distinct = distinct_share([step.extra.choice for step in steps]) if isinstance(side, Ours) else None
+        distinct = distinct_share([step.extra.reply for step in steps]) if isinstance(side, Ours) else None
         played = fingerprint(repr([(step.action, step.observation) for step in steps]))
         return Timing(seconds, cls.flops, peak / 1e9, grad_norm, played, len(steps), distinct)
 

@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
+import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from tjpo_gym.errors import InputError, require_choice
@@ -20,13 +22,23 @@ class Typed(dict[str, Any]):
     """Arguments that the user typed, even if they equal the preset's."""
 
 
+@dataclass(frozen=True)
+class EnvOptions:
+    env: tyro.conf.Positional[str]
+    """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the environment."""
+    descriptor: str | None = None
+    """A descriptor of the environment's, a template or module:attribute, as in `tjpo train`."""
+
+
 def flags_in(arguments: Sequence[str]) -> list[str]:
-    """The settings that were typed, by their names in Python."""
+    """List the settings that were typed, by their names in Python."""
     return [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
 
 
 def with_line_breaks(text: str) -> str:
-    r"""A shell passes `\n` on as two characters. `\\n` keeps them."""
+    r"""Turn a typed `\n` into a line break, and `\\n` into those two characters."""
     return re.sub(r"\\(\\?)n", lambda found: r"\n" if found[1] else "\n", text)
 
 

@@ -3,28 +3,20 @@
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import tyro
 
 from tjpo_gym.contract.registry import make_by_id
 from tjpo_gym.errors import InputError
-from tjpo_gym.scripts.arguments import REGISTRY, normalized
+from tjpo_gym.scripts.arguments import REGISTRY, EnvOptions, normalized
 from tjpo_gym.text import printable
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(EnvOptions):
     """Each failure comes with its fix, and makes the exit status 1."""
-
-    env: tyro.conf.Positional[str]
-    """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Arguments of the environment."""
-    descriptor: str | None = None
-    """The descriptor to try, as in `tjpo train`."""
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -73,35 +73,14 @@ class Options:
     """Free-text replies that are written at once."""
 
 
-_SAME_NAME = (
-    "seed",
-    "descriptor",
-    "replies",
-    "max_reply_tokens",
-    "device",
-    "precision",
-    "trust_remote_code",
-    "workers",
-    "worker_timeout",
-    "max_envs",
-    "max_prompt_tokens",
-    "token_budget",
-    "decode_batch_size",
-)
+_NO_SETTINGS = ("player", "out", "overwrite", "preset", "env", "env_kwargs", "intervention")
 _PREFIXED = ("split", "tasks", "rollouts", "temperature", "presence_penalty", "repetition_penalty")
 
 
 def main(arguments: Sequence[str]) -> None:
     options = tyro.cli(Options, prog="tjpo eval", args=normalized(arguments, Options), registry=REGISTRY)
     _check_available(options.out, options.overwrite)
-    run, name = Path(options.player), options.player
-    if run.absolute().parent.name == run_folder.CHECKPOINTS:
-        run = run.absolute().parent.parent
-    elif run.name == run_folder.MODEL and not options.preset and run_folder.holds_run(run.parent):
-        run = run.parent  # The model has learned its run's prompt.
-    elif run_folder.holds_run(run) and not Path(name := str(run / run_folder.MODEL)).is_dir():
-        raise InputError(f"{run} has no model, because its training has not finished; resume it, or name a checkpoint.")
-    training = run_folder.read_config(run) if run_folder.holds_run(run) else None
+    name, training = run_folder.locate_model(options.player)
     config = _settings(options, training)
 
     # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
@@ -155,9 +134,8 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
     if not isinstance(base.env, str):
         raise InputError(f"{options.player} is no run folder, so say where it is to play, with --env or --preset.")
 
-    changes = {name: getattr(options, name) for name in _SAME_NAME}
-    changes |= {f"eval_{name}": getattr(options, name) for name in _PREFIXED}
-    changes = {name: value for name, value in changes.items() if value is not None}
+    typed = {name: value for name, value in vars(options).items() if value is not None and name not in _NO_SETTINGS}
+    changes = {f"eval_{name}" if name in _PREFIXED else name: value for name, value in typed.items()}
     if options.player in ("expert", "random"):  # They give the commands as they are, with no thought.
         changes |= {"require_thought": False, "lowercase_commands": False}
     given = options.env_kwargs | ({"split": options.split} if options.split else {})

@@ -1,9 +1,8 @@
 """Play an environment in the terminal, and watch its descriptors move."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import tyro
 
@@ -14,7 +13,7 @@ from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
 from tjpo_gym.probing.probe import limited, random_groups
 from tjpo_gym.records import Info
-from tjpo_gym.scripts.arguments import REGISTRY, normalized
+from tjpo_gym.scripts.arguments import REGISTRY, EnvOptions, normalized
 from tjpo_gym.text import printable
 from tjpo_gym.wrappers import DescriptorFeatures
 
@@ -22,15 +21,9 @@ _AXES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(EnvOptions):
     """Type a command, or its number in the list. End the input (Ctrl-D) to leave."""
 
-    env: tyro.conf.Positional[str]
-    """A Gymnasium id."""
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Arguments of the environment."""
-    descriptor: str | None = None
-    """A template or module:attribute to watch, besides the environment's own descriptors."""
     seed: int = 0
     """Decides the task."""
     task_id: str | None = None

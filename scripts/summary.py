@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import Any
 
 from tjpo_gym.agents.run import run_folder
-from tjpo_gym.agents.run.stored_evaluation import read_evaluation, read_groups
+from tjpo_gym.agents.run.stored_evaluation import read_evaluation
 from tjpo_gym.records import Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page.build import write_report
@@ -15,21 +15,11 @@ from tjpo_gym.text import printable
 
 
 def finish(folder: Path) -> None:
-    write_report([folder], folder / run_folder.REPORT)
-    print(printable(describe_run(folder)))
-
-
-def describe_run(folder: Path) -> str:
-    showcase = max(read_groups(folder), key=variety)
-    return "\n".join(
-        [
-            *_figures(read_evaluation(folder)),
-            "",
-            *_solutions(showcase),
-            "",
-            f"Saved in {folder}; open its {run_folder.REPORT}",
-        ]
-    )
+    """Write the folder's report, and print its figures and its most varied task."""
+    (episodes,) = write_report([folder], folder / run_folder.REPORT)
+    showcase = max((group for group, _ in episodes.values()), key=variety)
+    lines = [*_figures(read_evaluation(folder)), "", *_solutions(showcase), ""]
+    print(printable("\n".join([*lines, f"Saved in {folder}; open its {run_folder.REPORT}"])))
 
 
 def _figures(evaluation: dict[str, Any]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import tyro
 
 from tjpo_gym import agents
 from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.config import SECTIONS
 from tjpo_gym.agents.launch import is_main_process
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.errors import InputError, require_choice
@@ -18,6 +19,12 @@ from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, normalized, wi
 from tjpo_gym.scripts.presets import PRESETS
 
 _OF_THE_GAME = ("descriptor", "eval_split", "lowercase_commands", "no_action_cost")
+# tyro groups the help by nested dataclasses, so it is given the sections side by side, and told to keep flags flat.
+_Sections = make_dataclass(
+    "Sections", [(section.__name__.removesuffix("Config").lower(), section) for section in SECTIONS]
+)
+_Sections.__doc__ = __doc__
+_TYRO: dict[str, Any] = {"prog": "tjpo train", "registry": REGISTRY, "config": (tyro.conf.OmitArgPrefixes,)}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -45,17 +52,24 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
             return _resumed(out, name, arguments[1:] if name else arguments)
         if not name:
             raise InputError("--resume needs a run's folder as --out; where there is none yet, also name a preset.")
-    config = tyro.extras.overridable_config_cli(
-        PRESETS, prog="tjpo train", description=__doc__, args=arguments, registry=REGISTRY
-    )
+    presets = {preset: (text, _in_sections(config)) for preset, (text, config) in PRESETS.items()}
+    config = _flat(tyro.extras.overridable_config_cli(presets, description=__doc__, args=arguments, **_TYRO))
     config = replace(config, preset=name, prompt=config.prompt and with_line_breaks(config.prompt))
     return _fitted_to_the_environment(config, PRESETS[arguments[0]][1], flags_in(arguments))
 
 
+def _in_sections(config: TrainConfig) -> Any:
+    return _Sections(*(kind(**{one.name: getattr(config, one.name) for one in fields(kind)}) for kind in SECTIONS))
+
+
+def _flat(sections: Any) -> TrainConfig:
+    return TrainConfig(**{name: value for section in vars(sections).values() for name, value in vars(section).items()})
+
+
 def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainConfig:
-    """The run's own settings, with the flags on top. `train` refuses those that conflict."""
+    """Take the run's own settings, with the flags on top. `train` refuses those that conflict."""
     stored = run_folder.as_train_config(run_folder.read_config(folder))
-    config = tyro.cli(TrainConfig, default=stored, prog="tjpo train", args=flags, registry=REGISTRY)
+    config = _flat(tyro.cli(_Sections, default=_in_sections(stored), args=flags, **_TYRO))
     return replace(
         config,
         preset=preset or stored.preset,
@@ -66,7 +80,7 @@ def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainCon
 
 
 def _fitted_to_the_environment(config: TrainConfig, preset: TrainConfig, typed: Sequence[str]) -> TrainConfig:
-    """A flag would replace a whole dict of the preset's. Keep those entries about which the user said nothing."""
+    """Merge typed environment arguments into the preset's, which tyro would replace as a whole."""
     given, given_for_eval = (
         dict(values) if isinstance(values, Typed) else {} for values in (config.env_kwargs, config.eval_env_kwargs)
     )

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from alfworld_differential import rules
-from tjpo_gym.envs.alfworld import wording
-from tjpo_gym.envs.alfworld.grammar import Grammar
+from tjpo_gym.envs.alfworld import grammar
 from tjpo_gym.envs.alfworld.pddl import parse
 from tjpo_gym.hashing import fingerprint
 
@@ -131,13 +130,13 @@ def _stand_in_rules(style, task):
         "examinereceptacle": ("examine", "#place#"),
     }
     domain = f"(define (domain alfred) {''.join(f'(:action {name})' for name in actions)}"
-    wording.KNOWN_DOMAINS[fingerprint(parse(domain + ")"))] = ("sinkbasintype",)
+    grammar.KNOWN_DOMAINS[fingerprint(parse(domain + ")"))] = ("sinkbasintype",)
     if style != "old":
         actions["help"] = ("help", "Available commands:")
         domain += "(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))"
     texts = dict.fromkeys(["list_empty", "list_separator", "list_last_separator", "place"], "...")
     texts["intro"] = "Your task is to: TASK"
-    grammar = 'grammar :: """' + json.dumps({name: [{"rhs": text}] for name, text in texts.items()}) + '""";'
-    grammar += "".join(f'action {name} {{ template :: "{a}"; feedback :: "{b}"; }}' for name, (a, b) in actions.items())
-    wording.KNOWN_TEXTS.add(fingerprint(wording.read_texts(Grammar(grammar), list(actions))[1]))
-    return {"pddl_domain": domain + ")", "grammar": grammar.replace("TASK", task)}
+    source = 'grammar :: """' + json.dumps({name: [{"rhs": text}] for name, text in texts.items()}) + '""";'
+    source += "".join(f'action {name} {{ template :: "{a}"; feedback :: "{b}"; }}' for name, (a, b) in actions.items())
+    grammar.KNOWN_TEXTS.add(fingerprint(grammar.read_texts(grammar.Grammar(source), list(actions))[1]))
+    return {"pddl_domain": domain + ")", "grammar": source.replace("TASK", task)}

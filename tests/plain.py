@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, RepetitionPenaltyLogi
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model.tiny import train_tokenizer
-from tjpo_gym.agents.policy.base import Decoding
+from tjpo_gym.agents.sampling.engine import Decoding
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMMANDS = ("go to cabinet 1", "go to cabinet 10", "go to desk 1", "look", "take the red cup", "take the red pen")

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tjpo_gym.advantages import episode_term, gigpo, grpo, step_term, tjpo
@@ -60,9 +60,11 @@ def test_credit_by_hand():
 
 
 @given(rows=st.lists(points, min_size=3, max_size=8), functional=functionals)
+@example(rows=[[0, 0], [0, 0.25], [0.25, 0]] * 2, functional=Determinantal())
 def test_credit_is_the_standardised_leave_one_out_change(rows, functional):
     change = np.array([functional.score(rows) - functional.score(np.delete(rows, i, 0)) for i in range(len(rows))])
-    expected = (change - change.mean()) / change.std(ddof=1) if np.ptp(change) > 1e-7 else np.zeros(len(rows))
+    change *= (len(rows) - 2) / 2 if isinstance(functional, Pairwise) else 1  # The scale matters beside the 1e-6.
+    expected = (change - change.mean()) / (change.std(ddof=1) + 1e-6)
     assert credit_only(rows, diversity_weight=1, functional=functional) == pytest.approx(expected, abs=2e-3)
 
 
@@ -129,7 +131,7 @@ def test_a_penalty_falls_on_its_own_step_by_hand():
         term = episode_term(rewards, normalize="mean", episode_stats=stats, penalties=penalties)
         assert np.concatenate(term) == pytest.approx(np.array([4, 3, 4, 0]) - mean)
     # Returns 1, 2 - 1, 4 and 0: the first step does not pay for the second.
-    term = step_term(rewards, ["aaa", "a"], gamma=0.5, weight=1, normalize="mean", penalties=penalties)
+    term = step_term(rewards, ["aaa", "a"], gamma=0.5, normalize="mean", penalties=penalties)
     assert np.concatenate(term) == pytest.approx(np.array([1, 1, 4, 0]) - 1.5)
 
 

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,43 @@ def sources(*layers):
 def test_a_layer_imports_none_that_builds_on_it(layer):
     later = tuple(f"tjpo_gym.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
     assert [(path, name) for path in sources(layer) for name in imports_in(path) if name.startswith(later)] == []
+
+
+# Each may import only from those on earlier lines of its folder, or on its own line if they are plain modules.
+ORDERS = {
+    "tjpo_gym": [
+        "records errors hashing spaces text",
+        "contract.conventions",
+        "descriptors templates routes diversity advantages metrics",
+        "contract",
+        "rollout",
+        "probing",
+        "envs",
+    ],
+    "agents": ["config", "model", "sampling", "policy", "optim", "run", "environments agent warm_start evaluation"],
+}
+ORDERS["agents"] += ["trainer", "pipeline", "launch"]
+
+
+@pytest.mark.parametrize("layer", ORDERS)
+def test_imports_between_sub_packages_run_one_way(layer):
+    package = "tjpo_gym." if layer == "tjpo_gym" else f"tjpo_gym.{layer}."
+    ranks = {f"{package}{name}.": rank for rank, line in enumerate(ORDERS[layer]) for name in line.split()}
+
+    def rank_of(module):
+        return min(rank for name, rank in ranks.items() if f"{module}.".startswith(name))
+
+    for path in (path for path in sources(layer) if path != ROOT / layer / "__init__.py"):
+        own = rank_of(package + ".".join(path.relative_to(ROOT / layer).with_suffix("").parts))
+        assert [name for name in imports_in(path) if name.startswith(package) and rank_of(name) > own] == [], path
+
+
+def test_setup_cfg_lists_every_package():
+    folders = {path.parent.relative_to(ROOT).parts for path in sources(*LAYERS)}
+    names = {".".join(("tjpo_gym", *parts[parts[0] == "tjpo_gym" :])) for parts in folders}
+    assert sorted(names) == sorted(
+        re.findall(r"^    (tjpo_gym[\w.]*)$", (ROOT / "setup.cfg").read_text(), re.MULTILINE)
+    )
 
 
 def test_the_core_and_the_wrappers_need_only_numpy_scipy_and_gymnasium():

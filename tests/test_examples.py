@@ -26,6 +26,7 @@ def example(name, needs):
     return importlib.import_module(name)
 
 
+@pytest.mark.slow
 def test_the_guide_goes_from_a_check_to_a_report_in_which_only_tjpo_keeps_several_routes(tmp_path):
     (tmp_path / "parcel.py").write_text(re.search(r"```py\n(.*?)```", GUIDE, re.DOTALL)[1])
     for line in "".join(re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)).splitlines():
@@ -51,6 +52,7 @@ def test_the_single_file_loop_learns_the_lake():
     assert successes[0] < 0.2 < 0.8 < successes[-1]
 
 
+@pytest.mark.slow
 def test_the_bonus_gives_stable_baselines_ppo_more_routes_at_like_success():
     sb3 = example("sb3_ppo", "stable_baselines3")
     without, with_bonus = sb3.main(sb3.Options()).values()

@@ -29,6 +29,7 @@ def test_the_weight_is_the_most_diverse_that_keeps_success_and_length(suite, tri
     assert reproduce.choose_weight(results, figures(0.9, 4, 0), SUITES[suite], "d") == chosen
 
 
+@pytest.mark.slow
 def test_a_suite_shares_warm_starts_skips_what_is_done_and_rewrites_only_its_section(tmp_path, monkeypatch):
     commands = []
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import tjpo
-from tjpo_gym.agents.run.logs import read_metrics
+from tjpo_gym.agents.run.monitor import read_metrics
 from tjpo_gym.agents.run.run_folder import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored_runs"

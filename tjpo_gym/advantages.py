@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from tjpo_gym.diversity import Functional, Pairwise, as_matrix
 from tjpo_gym.errors import InputError, require_choice, require_number
+from tjpo_gym.records import Episode
 
 __all__ = ["gigpo", "grpo", "tjpo"]
 
@@ -35,7 +36,7 @@ _PAIRWISE = Pairwise()
 def grpo(
     rewards: Rewards, *, normalize: Normalize = "mean_std", episode_stats: EpisodeStats = "episodes"
 ) -> Advantages:
-    """Each episode's total reward, normalised within the group.
+    """Give each step its episode's total reward, normalised within the group.
 
     >>> grpo([[0, 3], [1]], normalize="mean")
     [array([1., 1.]), array([-1.])]
@@ -52,10 +53,11 @@ def gigpo(
     normalize: Normalize = "mean_std",
     episode_stats: EpisodeStats = "steps",
 ) -> Advantages:
-    """GRPO, plus each step's discounted return normalised among the steps taken in the same anchor state."""
+    """Add to GRPO each step's discounted return, normalised among the steps taken in the same anchor state."""
+    require_number("step_weight", step_weight, 0)
     return add_terms(
         grpo(rewards, normalize=normalize, episode_stats=episode_stats),
-        step_term(rewards, anchors, gamma=gamma, weight=step_weight, normalize=normalize),
+        [step_weight * values for values in step_term(rewards, anchors, gamma=gamma, normalize=normalize)],
     )
 
 
@@ -72,20 +74,22 @@ def tjpo(
     normalize: Normalize = "mean_std",
     episode_stats: EpisodeStats = "steps",
 ) -> Advantages:
-    """GiGPO, plus each episode's standardised contribution to the diversity of the group.
+    """Add to GiGPO each episode's standardised contribution to the diversity of the group.
 
     An episode that is not `eligible` gets no credit and is left out of the others' credit.
     """
+    require_number("diversity_weight", diversity_weight, 0)
+    credit = diversity_term(descriptors, lengths=list(map(len, rewards)), functional=functional, eligible=eligible)
     return add_terms(
         gigpo(rewards, anchors, gamma=gamma, step_weight=step_weight, normalize=normalize, episode_stats=episode_stats),
-        diversity_term(rewards, descriptors, weight=diversity_weight, functional=functional, eligible=eligible),
+        [diversity_weight * values for values in credit],
     )
 
 
 def episode_term(
     rewards: Rewards, *, normalize: Normalize, episode_stats: EpisodeStats, penalties: Rewards | None = None
 ) -> Advantages:
-    """Each episode's total reward, less the penalty of the step itself, normalised within the group."""
+    """Give each step its episode's total reward, less its own penalty, normalised within the group."""
     require_choice("normalize", normalize, ("mean", "mean_std"))
     require_choice("episode_stats", episode_stats, ("episodes", "steps"))
     episodes = _as_arrays(rewards)
@@ -101,17 +105,10 @@ def episode_term(
 
 
 def step_term(
-    rewards: Rewards,
-    anchors: Anchors,
-    *,
-    gamma: float,
-    weight: float,
-    normalize: Normalize,
-    penalties: Rewards | None = None,
+    rewards: Rewards, anchors: Anchors, *, gamma: float, normalize: Normalize, penalties: Rewards | None = None
 ) -> Advantages:
-    """Each step's discounted return, less its own penalty, normalised among the steps with the same anchor."""
+    """Give each step its discounted return, less its own penalty, normalised among the steps with its anchor."""
     require_number("gamma", gamma, 0, 1)
-    require_number("step_weight", weight, 0)
     episodes = _as_arrays(rewards)
     lengths, anchor_lengths = [len(episode) for episode in episodes], [len(keys) for keys in anchors]
     if lengths != anchor_lengths:
@@ -125,20 +122,14 @@ def step_term(
     term = np.zeros(len(returns))
     for steps in steps_by_anchor.values():
         if len(steps) > 1:
-            term[steps] = weight * _normalized(returns[steps], normalize, sizes[steps].max())
+            term[steps] = _normalized(returns[steps], normalize, sizes[steps].max())
     return _split(term, lengths)
 
 
 def diversity_term(
-    rewards: Rewards,
-    descriptors: ArrayLike,
-    *,
-    weight: float,
-    functional: Functional,
-    eligible: Sequence[bool] | np.ndarray | None,
+    descriptors: ArrayLike, *, lengths: list[int], functional: Functional, eligible: Sequence[bool] | np.ndarray | None
 ) -> Advantages:
-    require_number("diversity_weight", weight, 0)
-    lengths = [len(episode) for episode in rewards]
+    """Give each step of an eligible episode that episode's credit, standardised among the eligible ones."""
     points = as_matrix(descriptors)
     included = np.ones(len(lengths), dtype=bool) if eligible is None else np.asarray(eligible, dtype=bool)
     for name, rows in (("descriptors", len(points)), ("eligible", len(included))):
@@ -148,8 +139,13 @@ def diversity_term(
     term = np.zeros(len(lengths))
     if included.sum() >= _FEWEST_FOR_CREDIT:
         credit = functional.credit(points[included])
-        term[included] = weight * _normalized(credit, "mean_std", np.abs(credit).max())
+        term[included] = _normalized(credit, "mean_std", np.abs(credit).max())
     return _spread(term, lengths)
+
+
+def is_eligible(episode: Episode, *, among_successes: bool) -> bool:
+    """Say whether an episode can earn credit. With no valid step, its empty descriptor would be the outlier."""
+    return any(step.valid for step in episode.steps) and (episode.success or not among_successes)
 
 
 def add_terms(*terms: Advantages) -> Advantages:

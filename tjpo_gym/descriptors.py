@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tjpo_gym.contract.conventions import as_the_environment_saw
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode
 
@@ -30,10 +31,10 @@ class Counts(ABC):
 
     @abstractmethod
     def events(self, episode: Episode, time: int) -> Iterable[int]:
-        """The axes that are counted at `time`: 0 is the reset, and t is `episode.steps[t - 1]`."""
+        """Yield the axes that are counted at `time`: 0 is the reset, and t is `episode.steps[t - 1]`."""
 
     def counts(self, episode: Episode, time: int) -> np.ndarray:
-        """The features of one moment of the episode."""
+        """Count the events at one `time` of the episode, by axis."""
         counts = np.zeros(len(self.labels))
         if time == 0 or episode.steps[time - 1].valid:
             for axis in self.events(episode, time):
@@ -68,7 +69,7 @@ def require_descriptor(name: str, descriptor: object) -> None:
 
 
 def describe(name: str, descriptor: Descriptor, episode: Episode) -> np.ndarray:
-    """The descriptor's value. Whatever goes wrong is reported with the task and the step."""
+    """Compute an episode's descriptor. Whatever goes wrong is reported with the task and the step."""
     with locating_errors(name, episode):
         given = descriptor(episode)
     value = as_vector(given)
@@ -78,6 +79,11 @@ def describe(name: str, descriptor: Descriptor, episode: Episode) -> np.ndarray:
             f"{len(descriptor.labels)} labels; {_place(episode)} it gave {given!r}."
         )
     return value
+
+
+def describe_all(name: str, descriptor: Descriptor, episodes: Iterable[Episode]) -> np.ndarray:
+    """Describe played episodes as an array (episodes, axes). The credit, the bonus and the metrics all use this."""
+    return np.array([describe(name, descriptor, as_the_environment_saw(episode)) for episode in episodes])
 
 
 def as_vector(given: Any) -> np.ndarray | None:
@@ -104,7 +110,7 @@ def _place(episode: Episode) -> str:
 
 
 def _source(descriptor: Descriptor) -> str:
-    """A wrong value has no traceback, so this says where the code stands that gave it."""
+    """Say where a descriptor's code stands, since a wrong value has no traceback."""
     function = getattr(descriptor, "function", descriptor)
     code = getattr(function if inspect.isroutine(function) else type(function).__call__, "__code__", None)
     return f' (File "{code.co_filename}", line {code.co_firstlineno}, in {code.co_name})' if code else ""

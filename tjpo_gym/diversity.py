@@ -32,12 +32,12 @@ class Pairwise:
         require_choice("distance", self.distance, ("euclidean", "cosine"))
 
     def score(self, descriptors: ArrayLike) -> float:
-        """The mean over all pairs of rows, or 0 if there is no pair."""
+        """Return the mean distance over all pairs of rows of (episodes, axes), or 0 if there is no pair."""
         credit = self.credit(descriptors)
         return float(credit.mean()) if len(credit) else 0.0
 
     def credit(self, descriptors: ArrayLike) -> np.ndarray:
-        """Each row's mean distance to the others. Standardised, it equals the leave-one-out change of the score."""
+        """Return each row's mean distance to the others. Standardised, it is the score's leave-one-out change."""
         points = as_matrix(descriptors)
         distances = cdist(points, points) if self.distance == "euclidean" else _cosine_distances(points)
         return distances.sum(axis=1) / max(len(points) - 1, 1)
@@ -58,7 +58,7 @@ class Determinantal:
         return float(np.linalg.slogdet(self._kernel(descriptors)).logabsdet)
 
     def credit(self, descriptors: ArrayLike) -> np.ndarray:
-        """The score less the score without each row, which by Cramer's rule needs only one inverse."""
+        """Return the score less the score without each row, which by Cramer's rule needs only one inverse."""
         return -np.log(np.diag(np.linalg.inv(self._kernel(descriptors))))
 
     def _kernel(self, descriptors: ArrayLike) -> np.ndarray:

@@ -8,12 +8,12 @@ import numpy as np
 
 
 def fingerprint(value: Any) -> str:
-    """Sixteen hexadecimal digits for text, numbers, arrays and containers of them."""
+    """Hash text, numbers, arrays and containers of them to sixteen hexadecimal digits."""
     return hashlib.blake2b(_serialize(value).encode(), digest_size=8).hexdigest()
 
 
 def derive_seed(*parts: Any) -> int:
-    """A seed that depends on `parts` alone. It has 32 bits, the most that every environment accepts."""
+    """Make a seed that depends on `parts` alone. It has 32 bits, the most that every environment accepts."""
     return int(fingerprint(parts)[:8], 16)
 
 

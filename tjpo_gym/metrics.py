@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from tjpo_gym.advantages import grpo
-from tjpo_gym.contract.conventions import as_the_environment_saw
-from tjpo_gym.descriptors import Descriptor, describe
+from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group
@@ -26,7 +25,7 @@ _BOOTSTRAP_SAMPLES = 2000
 def summarize(
     groups: Sequence[Group], descriptors: Mapping[str, Descriptor], *, categories: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The figures of an evaluation: overall, and by the value of each of the `categories` in the first `info`."""
+    """Compute an evaluation's figures: overall, and by the value of each of the `categories` in the first `info`."""
     tasks = [_Task(group, descriptors) for group in groups]
     figures = _figures(tasks, descriptors)
     for category in categories:
@@ -48,7 +47,7 @@ def summarize(
 
 
 class _Task:
-    """Diversity is taken within a task, among its successes."""
+    """One task's group, with the diversity of its successes."""
 
     def __init__(self, group: Group, descriptors: Mapping[str, Descriptor]) -> None:
         self.group, self.successes = group, [episode for episode in group.episodes if episode.success]
@@ -66,7 +65,7 @@ class _Task:
         }
 
     def pass_at(self, tries: int) -> float:
-        """The chance that so many of the rollouts, drawn without replacement, include a success."""
+        """Return the chance that so many of the rollouts, drawn without replacement, include a success."""
         played = len(self.group.episodes)
         return 1 - comb(played - len(self.successes), tries) / comb(played, tries)
 
@@ -100,24 +99,13 @@ def outcomes(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def describe_all(name: str, descriptor: Descriptor, episodes: Iterable[Episode]) -> np.ndarray:
-    """A row for each of the runner's episodes, which the descriptor sees as it does inside `DescriptorFeatures`."""
-    return np.array([describe(name, descriptor, as_the_environment_saw(episode)) for episode in episodes])
-
-
 def total_reward(episode: Episode) -> float:
     return sum(step.reward for step in episode.steps)
 
 
 def is_tied(group: Group) -> bool:
-    """Whether all episodes got the same return, up to rounding."""
+    """Say whether all episodes of a group got the same return, up to rounding."""
     return not any(map(np.any, grpo([[step.reward for step in episode.steps] for episode in group.episodes])))
-
-
-def successes_by_task(groups: Sequence[Group]) -> list[list[Episode]]:
-    """The successful episodes of each task that has at least two, the fewest that can differ."""
-    successes = ([episode for episode in group.episodes if episode.success] for group in groups)
-    return [episodes for episodes in successes if len(episodes) >= 2]
 
 
 def mean_or_none(values: Iterable[float]) -> float | None:
@@ -126,7 +114,7 @@ def mean_or_none(values: Iterable[float]) -> float | None:
 
 
 def _relative_volume(points: np.ndarray) -> float:
-    """The determinantal score for each episode, from 0 for equal ones to about 1 for distant ones.
+    """Scale the determinantal score per episode, from 0 for equal episodes to about 1 for distant ones.
 
     Without the floor, two equal successes would outscore eight varied ones.
     """
@@ -135,7 +123,13 @@ def _relative_volume(points: np.ndarray) -> float:
 
 
 def _bootstrap_interval(task_means: Sequence[float]) -> list[float]:
-    """A 95% interval for the mean. Tasks are resampled, not episodes, since those of one task are not independent."""
+    """Give a 95% interval for the mean. Tasks are resampled, since the episodes of one are not independent."""
     rng, values = np.random.default_rng(0), np.array(task_means)
     means = [rng.choice(values, len(values)).mean() for _ in range(_BOOTSTRAP_SAMPLES)]
     return np.quantile(means, [0.025, 0.975]).tolist()
+
+
+def evenly_spaced(tasks: Sequence[Any], most: int) -> list[Any]:
+    """Take at most so many tasks from all over a list, which may be sorted by the kind of task."""
+    count = min(most, len(tasks))
+    return [tasks[index * len(tasks) // count] for index in range(count)]

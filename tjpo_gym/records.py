@@ -68,7 +68,7 @@ class Reply:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class InterventionCase:
-    """A task with one of its ways taken out."""
+    """A task in which one of the ways to solve it is forbidden or blocked."""
 
     task_id: str
     blocked: str  # A name for that way.
@@ -82,6 +82,6 @@ Estimator = Callable[[Group], Sequence[Sequence[float] | np.ndarray]]  # Step ad
 
 
 def decision_points(episode: Episode) -> list[tuple[Any, Info]]:
-    """For each step, the observation and `info` that came before its action."""
+    """List, for each step, the observation and `info` that came before its action."""
     seen = [(episode.initial_observation, episode.initial_info), *((s.observation, s.info) for s in episode.steps)]
     return seen[:-1]

@@ -24,6 +24,6 @@ def commands_of(episode: Episode) -> tuple[str, ...]:
 
 
 def variety(group: Group) -> tuple[int, int]:
-    """How many different routes the successes took, and how many different lists of commands."""
+    """Count the different routes that a group's successes took, and their different lists of commands."""
     successes = [episode for episode in group.episodes if episode.success]
     return len({commands_of(erase_loops(episode)) for episode in successes}), len(set(map(commands_of, successes)))

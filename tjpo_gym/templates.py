@@ -20,7 +20,7 @@ _WORD = re.compile(r"\w+")
 
 
 class Named(Frequencies):
-    """Has an axis for each known name. Other names share spare axes by their hash, so that they still differ."""
+    """Counts names, with an axis for each known one. Others share spare axes by their hash, so they still differ."""
 
     def __init__(self, known: Iterable[Any] = ()) -> None:
         names = dict.fromkeys(map(as_text, _listed("the known names", known)))
@@ -29,7 +29,7 @@ class Named(Frequencies):
 
     @abstractmethod
     def names(self, episode: Episode, time: int) -> Iterator[str]:
-        """What is counted at `time`."""
+        """Yield the names that are counted at `time`."""
 
     def events(self, episode: Episode, time: int) -> Iterator[int]:
         for name in self.names(episode, time):

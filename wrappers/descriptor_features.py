@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.descriptors import Counts, Descriptor, describe, locating_errors, require_descriptor
+from tjpo_gym.descriptors import Counts, Descriptor, describe_all, locating_errors, require_descriptor
 from tjpo_gym.records import Info
 from tjpo_gym.wrappers.recording import Recording
 
@@ -47,13 +47,14 @@ class DescriptorFeatures(Recording, RecordConstructorArgs):
         features, values = {}, {}
         for name, descriptor in self._featured.items():
             total = self._totals[name]
-            if isinstance(descriptor, Counts):
+            # A running total gives the same value as a call, unless a subclass has replaced the call.
+            if isinstance(descriptor, Counts) and type(descriptor).__call__ is Counts.__call__:
                 with locating_errors(name, episode):
                     features[name] = descriptor.counts(episode, len(episode.steps))
                 total += features[name]
                 values[name] = descriptor.value(total)
             else:
-                values[name] = describe(name, descriptor, episode)
+                (values[name],) = describe_all(name, descriptor, [episode])
                 features[name] = values[name] - total
                 total[:] = values[name]
         return {"features": features, "descriptors": values}

@@ -11,7 +11,7 @@ REFUSAL = "That is not possible now."
 
 
 class Disruption(Intervention):
-    """The case's commands stay admissible, but trying one costs a step and gets a refusal, with `action_valid` false.
+    """Refuses the case's commands, which stay admissible. Trying one costs a step, with `action_valid` false.
 
     `cases` are by default the environment's `intervention_cases()`.
     """

@@ -7,8 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.contract.conventions import as_the_environment_saw, optional_attribute
-from tjpo_gym.descriptors import Descriptor, describe, require_descriptor
+from tjpo_gym.advantages import is_eligible
+from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.descriptors import Descriptor, describe_all, require_descriptor
 from tjpo_gym.errors import InputError, require_integer, require_number
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.routes import erase_loops
@@ -16,11 +17,11 @@ from tjpo_gym.wrappers.recording import Recording
 
 
 class DiversityBonus(Recording, RecordConstructorArgs):
-    """For algorithms without groups. The last reward of an episode gains `weight` times the mean Euclidean distance
-    from its descriptor to those of the last `recent` episodes of the same task.
+    """Pays a bonus for solving a task in another way than lately, for algorithms without groups.
 
-    It adds `info["diversity_bonus"]`, and `info["is_success"]`, since the reward no longer tells that. A `TimeLimit`
-    must be inside it. An episode with no valid step earns nothing and is not remembered.
+    An episode's last reward gains `weight` times the mean Euclidean distance from its descriptor to those of the last
+    `recent` episodes of the same task. It adds `info["diversity_bonus"]`, and `info["is_success"]`, since the reward no
+    longer tells that. A `TimeLimit` must be inside it. An episode with no valid step earns nothing and is forgotten.
 
     Args:
         descriptor: A descriptor, or the name of one that the environment or a `DescriptorFeatures` inside has.
@@ -77,10 +78,9 @@ class DiversityBonus(Recording, RecordConstructorArgs):
         return observation, float(reward) + bonus, terminated, truncated, info
 
     def _bonus(self, episode: Episode) -> float:
-        if not any(step.valid for step in episode.steps) or (self._among_successes and not episode.success):
+        if not is_eligible(episode, among_successes=self._among_successes):
             return 0.0
-        described = as_the_environment_saw(erase_loops(episode) if self._on_routes else episode)
-        point = describe(self._name, self._descriptor, described)
+        (point,) = describe_all(self._name, self._descriptor, [erase_loops(episode) if self._on_routes else episode])
         # Taken out and put back, which keeps the tasks in the order of their last use.
         others = self._memory[episode.task_id] = self._memory.pop(episode.task_id, deque(maxlen=self._recent))
         if len(self._memory) > self._max_tasks:

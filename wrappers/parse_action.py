@@ -45,14 +45,8 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
         lowercase: bool = False,
         no_action_cost: float = 0.0,
     ) -> None:
-        RecordConstructorArgs.__init__(
-            self,
-            penalty=penalty,
-            penalize_rejected=penalize_rejected,
-            require_thought=require_thought,
-            lowercase=lowercase,
-            no_action_cost=no_action_cost,
-        )
+        switches = {"penalize_rejected": penalize_rejected, "require_thought": require_thought, "lowercase": lowercase}
+        RecordConstructorArgs.__init__(self, penalty=penalty, no_action_cost=no_action_cost, **switches)
         gymnasium.Wrapper.__init__(self, env)
         require_number("penalty", penalty, 0)
         require_number("no_action_cost", no_action_cost, 0)

@@ -37,5 +37,5 @@ class Recording(gymnasium.Wrapper):
 
 
 def _kept(value: Any) -> Any:
-    """Environments and algorithms may refill one array at every step."""
+    """Copy a value, since environments and algorithms may refill one array at every step."""
     return value.copy() if hasattr(value, "copy") else value

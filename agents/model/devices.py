@@ -41,7 +41,7 @@ def memory_advice(activity: str) -> Iterator[None]:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Under a mask, its backward pass gives NaN on H100s at some widths. It also plans anew for each shape."""
+    """Switch cuDNN attention off. Under a mask, its backward pass gives NaN on H100s at some widths."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

@@ -9,8 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedModel
 
 from tjpo_gym.agents.model.devices import without_cudnn_attention
-from tjpo_gym.agents.model.packing import Packer, Query, Row, common_length, width_of
-from tjpo_gym.agents.policy.trie import Tokens
+from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length, width_of
 from tjpo_gym.errors import InputError
 
 # Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
@@ -25,7 +24,7 @@ Place = tuple[int, int]  # A row of a pass, and a column.
 
 
 class PrefixCache:
-    """The keys and values of the tokens with which all prompts so far begin. Valid until the weights change."""
+    """The KV cache of the prefix that all prompts so far share. It is valid until the weights change."""
 
     def __init__(self) -> None:
         self.tokens: Tokens = ()
@@ -39,7 +38,7 @@ class PrefixCache:
 
 
 class PackedModel:
-    """A model, with the precision and the memory in which it runs. `tokens_run` counts its work, padding included."""
+    """Runs a model on packed sequences, in its precision. `tokens_run` counts its work, padding included."""
 
     def __init__(self, model: PreTrainedModel, *, token_budget: int = 4096, bf16: bool = False) -> None:
         self.model = model.eval()  # Also while it learns: dropout would score another distribution than was sampled.
@@ -56,7 +55,7 @@ class PackedModel:
             join_prompts=weights >= _WEIGHTS_WORTH_JOINING,
         )
 
-    def follows_trees(self, longest: int) -> bool:
+    def supports_trees(self, longest: int) -> bool:
         return (
             self.config.model_type in _TREE_MODELS
             and self.config._attn_implementation in _TREE_ATTENTION
@@ -71,28 +70,28 @@ class PackedModel:
                 "lower max_prompt_tokens, or shorten the longest command."
             )
 
-    def micro_batches(self, queries: Sequence[Query], prefix_cache: PrefixCache | None = None) -> Iterator[list[Row]]:
-        """The rows of each forward pass. A `prefix_cache` is fitted to the queries, for `forward` to start from."""
+    def micro_batches(self, queries: Sequence[Query], prefix: PrefixCache | None = None) -> Iterator[list[Row]]:
+        """Pack the queries, and yield the rows of each forward pass. A `prefix` is fitted to them, for `forward`."""
         longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
         self.require_room(longest)
-        if not self.follows_trees(longest):
-            if prefix_cache:
-                prefix_cache.tokens = ()
+        if not self.supports_trees(longest):
+            if prefix:
+                prefix.tokens = ()
             return self._packer.as_chains(queries)
-        if prefix_cache and queries and self._packer.join_prompts:
-            self._fit(prefix_cache, [query.prompt for query in queries])
-        return self._packer.as_trees(queries, len(prefix_cache.tokens) if prefix_cache else 0)
+        if prefix and queries and self._packer.join_prompts:
+            self._fit(prefix, [query.prompt for query in queries])
+        return self._packer.as_trees(queries, len(prefix.tokens) if prefix else 0)
 
     def forward(
         self,
         rows: Sequence[Row],
         places: Sequence[Place],
-        prefix_cache: PrefixCache | None = None,
+        prefix: PrefixCache | None = None,
         *,
         keep_cache: bool = False,
     ) -> tuple[torch.Tensor, Any]:
-        """The logits of the token after each place, and the cache of the whole rows if it is to be kept."""
-        width, cached = width_of(rows), len(prefix_cache.tokens) if prefix_cache else 0
+        """Run the rows. Return the logits after each place, as (places, vocabulary), and the KV cache if it is kept."""
+        width, cached = width_of(rows), len(prefix.tokens) if prefix else 0
 
         def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
             # On the right, where no real token of a causal model can see it.
@@ -102,19 +101,19 @@ class PackedModel:
         inputs: dict[str, Any] = {"input_ids": padded([row.tokens for row in rows], 0)[:, cached:]}
         if cached or not all(row.is_chain for row in rows):
             columns = torch.arange(width, device=self.model.device)
-            seers, ends = columns[cached:, None], padded([row.ends for row in rows], width)[:, None]
-            inputs["attention_mask"] = self.additive_mask((columns <= seers) & (seers < ends))
+            queries, ends = columns[cached:, None], padded([row.ends for row in rows], width)[:, None]
+            inputs["attention_mask"] = self.additive_mask((columns <= queries) & (queries < ends))
             inputs["position_ids"] = padded([row.positions for row in rows], 0)[:, cached:]
         if cached or keep_cache:
             # Not the model's own kind of cache, which might crop a wide row to a sliding window.
-            inputs["cache"] = prefix_cache.for_rows(len(rows)) if prefix_cache and cached else DynamicCache()
+            inputs["cache"] = prefix.for_rows(len(rows)) if prefix and cached else DynamicCache()
         wanted = torch.tensor([places], device=self.model.device)
         with self.logits_at((wanted[..., 0], wanted[..., 1] - cached)):
             output = self(**inputs, use_cache="cache" in inputs)
         return output.logits[0], inputs["cache"] if keep_cache else None
 
     def logits_at(self, index: tuple[Any, Any]) -> RemovableHandle:
-        """A context in which the head sees only these rows and columns.
+        """Return a context in which the output head sees only these rows and columns.
 
         `logits_to_keep` cannot pick other columns in each row, and calling the head ourselves would skip what some
         models do after it, such as capping or scaling.
@@ -131,18 +130,18 @@ class PackedModel:
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def additive_mask(self, visible: torch.Tensor) -> torch.Tensor:
-        """Of (rows, queries, keys). Eager attention would silently add a boolean mask as zeros and ones."""
+        """Turn (rows, queries, keys) booleans into a 4D mask. Eager attention would add booleans as 0 and 1."""
         zeros = torch.zeros(visible.shape, dtype=self.dtype, device=visible.device)
         return zeros.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
 
-    def _fit(self, prefix_cache: PrefixCache, prompts: Sequence[Tokens]) -> None:
+    def _fit(self, prefix: PrefixCache, prompts: Sequence[Tokens]) -> None:
         # A prompt's last token must be run, for its logits.
         first, last = min(prompt[:-1] for prompt in prompts), max(prompt[:-1] for prompt in prompts)
         common = first[: common_length(first, last)]
-        if prefix_cache.cache is not None:
-            prefix_cache.tokens = common[: common_length(prefix_cache.tokens, common)]
+        if prefix.cache is not None:
+            prefix.tokens = common[: common_length(prefix.tokens, common)]
         elif common:
-            prefix_cache.tokens, prefix_cache.cache = (
+            prefix.tokens, prefix.cache = (
                 common,
                 self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1],
             )

@@ -1,4 +1,4 @@
-"""Lays sequences out as trees of tokens, so that what they have in common is computed once."""
+"""Sequence packing: lays sequences out as trees of tokens, so that a shared prefix is computed once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tjpo_gym.agents.policy.trie import Tokens
+Tokens = tuple[int, ...]
 
 _OPEN = 2**31
 
@@ -41,7 +41,7 @@ class Row:
         return len(self._path) == len(self.tokens)
 
     def add(self, query: Query) -> int:
-        """Returns how many of the query's tokens the row already held."""
+        """Append a query, and return how many of its tokens the row already held."""
         held: list[int] = []
         for branch in sorted(query.branches):
             sequence, width = query.prompt + branch, len(self.tokens)
@@ -60,7 +60,7 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class Packer:
-    """Decides which queries share a row, and which rows a pass. Costs are in tokens."""
+    """Decides which queries share a row, and which rows a micro-batch. Costs are in tokens."""
 
     token_budget: int
     attention_width: float  # In a row this wide, attention costs as much as the rest of the model.
@@ -68,7 +68,7 @@ class Packer:
     join_prompts: bool
 
     def as_trees(self, queries: Sequence[Query], cached: int = 0) -> Iterator[list[Row]]:
-        """The rows of each pass. The first `cached` tokens, which all queries have, cost nothing."""
+        """Yield the rows of each micro-batch. The first `cached` tokens, which all queries have, cost nothing."""
         if self.join_prompts or len({query.prompt for query in queries}) < len(queries):
             bins = self._cheapest_cuts(sorted(queries), cached)
         else:
@@ -76,11 +76,11 @@ class Packer:
         return self._passes([[Row(parallel)] for parallel in bins])
 
     def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
-        """The same for a model that cannot follow a tree: no row branches."""
+        """Yield micro-batches of rows that do not branch, for a model that cannot take a tree's mask."""
         return self._passes([_row_for_each_branch(query) for query in queries])
 
     def _cheapest_cuts(self, queries: list[Query], cached: int) -> list[list[Query]]:
-        """A cut repeats the tokens that its two sides share, but attention grows with the square of a row's width."""
+        """Split sorted queries into rows. A cut repeats shared tokens, but attention is quadratic in a row's width."""
         tree = Row()
         shared, widths = np.array([(tree.add(query), len(tree.tokens)) for query in queries]).reshape(-1, 2).T
         left_out = np.concatenate([[0], widths[:-1]]) - shared  # Of the tree, by a row that starts at each query.
@@ -110,7 +110,7 @@ class Packer:
 
 
 def common_length(first: Tokens, second: Tokens, known: int = 0) -> int:
-    """The length of the common prefix, of which `known` tokens need no checking."""
+    """Return the length of the common prefix, of which `known` tokens need no checking."""
     limit = min(len(first), len(second))
     return next((index for index in range(known, limit) if first[index] != second[index]), limit)
 

@@ -24,7 +24,7 @@ _LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, SafetensorErr
 def load_pretrained(
     name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0, trust_remote_code: bool = False
 ) -> tuple[Any, PreTrainedTokenizerBase]:
-    """The model, with a new adapter if `lora_rank` asks for one. A saved adapter is trained further."""
+    """Load a model and its tokenizer, with a new adapter if `lora_rank` asks. A saved adapter is trained further."""
     # An adapter records where its base came from, and must find it from any working folder.
     source = str(Path(name).resolve()) if Path(name).is_dir() else name
     try:
@@ -76,7 +76,7 @@ def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path
 
 @contextmanager
 def as_os_error() -> Iterator[None]:
-    """safetensors and tokenizers write in Rust, and report a full disk with exceptions of their own."""
+    """Raise OSError for a full disk, which safetensors and tokenizers report with exceptions of their own."""
     try:
         yield
     except Exception as error:
@@ -86,7 +86,7 @@ def as_os_error() -> Iterator[None]:
 
 
 def checkpoint_layers(model: Any) -> None:
-    """The model's own switch works only in training mode, which would also turn dropout on."""
+    """Turn gradient checkpointing on. The model's own switch needs training mode, which also turns dropout on."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
         raise InputError(f"{model.config.model_type} models cannot use gradient_checkpointing; switch it off.")

@@ -1,40 +1,27 @@
-"""The model from which RL starts, for the KL penalty."""
+"""The reference model of the KL penalty: a frozen copy of the model with which RL starts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
 
 
-class Reference:
-    """`weights` are those that the model had when this was made, or none if its adapter then added nothing."""
+def frozen_copy(model: Any) -> Any:
+    """Copy the trained weights, and share those that are frozen, so that under LoRA only the adapter is copied."""
+    shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    return deepcopy(model, shared).requires_grad_(False)
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        lora_outputs = [parameter for name, parameter in self._trained.items() if "lora_B" in name]
-        is_new_adapter = lora_outputs and not any(parameter.any() for parameter in lora_outputs)
-        self.weights = (
-            {} if is_new_adapter else {name: weight.detach().clone() for name, weight in self._trained.items()}
-        )
 
-    def restore(self, weights: dict[str, torch.Tensor]) -> None:
-        self.weights = {name: weight.to(self._trained[name], copy=True) for name, weight in weights.items()}
+def copied_weights(reference: Any, model: Any) -> dict[str, torch.Tensor]:
+    """Return, by name, the reference's weights that it does not share with the model."""
+    return {name: reference.get_parameter(name) for name, weight in model.named_parameters() if weight.requires_grad}
 
-    @contextmanager
-    def in_place_of_the_model(self) -> Iterator[None]:
-        with self._swapped() if self.weights else self._model.disable_adapter():
-            yield
 
-    @contextmanager
-    def _swapped(self) -> Iterator[None]:
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        for name, parameter in self._trained.items():
-            parameter.data, self.weights[name] = self.weights[name], parameter.data
+def restore_weights(reference: Any, model: Any, stored: Mapping[str, torch.Tensor]) -> None:
+    """Load the `stored` weights. A checkpoint may have none for a new adapter, whose output was zero."""
+    for name, weight in copied_weights(reference, model).items():
+        if stored:
+            weight.copy_(stored[name])
+        elif "lora_B" in name:
+            weight.zero_()

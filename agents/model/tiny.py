@@ -45,7 +45,7 @@ def build_tiny(
 
 
 def train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerBase:
-    """A token for each word or symbol of `texts`, with the space before it. Other text falls back to its bytes."""
+    """Train a tokenizer with a token for each word or symbol of `texts`. Other text falls back to its bytes."""
     tokenizer = Tokenizer(BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(_PIECES, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]

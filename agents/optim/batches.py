@@ -1,95 +1,114 @@
-"""PPO's clipped objective, with a KL penalty and an entropy bonus, on rows that stand for several equal steps."""
+"""Cuts an iteration's steps into mini-batches, merges equal steps, and scores them in micro-batches."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, TokenizedReply
+from tjpo_gym.errors import InputError
 
-# In float32, sampler and trainer agree far better than this. In bf16 they do not.
-LARGE_GAP = 1e-3
-# As in verl, on which GiGPO runs. Without it, one token that has become very unlikely would take over the update.
-_MOST_KL = 10.0
+Step = tuple[Sample, float]  # What was sampled, and its advantage.
+
+_MAX_ADVANTAGE = 1e16  # The gradient's norm squares it, in float32.
 
 
 @dataclass(slots=True)
-class MergedRow:
-    """All of a mini-batch's steps with one choice. Clipping treats the two signs differently, so both sums are kept."""
+class MergedSteps:
+    """All steps of a mini-batch with one prompt and reply. Clipping treats the signs apart, so there are two sums."""
 
-    choice: TokenizedReply
-    old: Sequence[float]
-    reference: Sequence[float] = ()
+    reply: TokenizedReply
+    sampler_logprobs: Sequence[float]
+    old_logprobs: Sequence[float]
     positive_advantage: float = 0.0
     negative_advantage: float = 0.0
     count: int = 0
 
 
-def merge(steps: Iterable[tuple[Sample, float]], config: TrainConfig) -> list[MergedRow]:
-    """The distinct rows that have a gradient."""
-    rows: dict[TokenizedReply, MergedRow] = {}
-    for (choice, logprobs), advantage in steps:
-        row = rows.setdefault(choice, MergedRow(choice, logprobs))
-        row.positive_advantage += max(advantage, 0.0)
-        row.negative_advantage += min(advantage, 0.0)
-        row.count += 1
-    regularized = config.kl_weight or config.entropy_weight
-    return [
-        row
-        for row in rows.values()
-        if row.choice.num_scored_tokens and (regularized or row.positive_advantage or row.negative_advantage)
-    ]
+class Minibatch(NamedTuple):
+    """The steps of one optimizer step."""
+
+    rows: Sequence[MergedSteps]  # This process's shard.
+    size: int  # The rows of all processes.
+    num_tokens: int  # The scored tokens of all steps, in all processes.
 
 
-def backward_loss(
-    policy: LanguagePolicy, rows: Sequence[MergedRow], config: TrainConfig, *, tokens: int, on_policy: bool
-) -> Counter[str]:
-    """Add the rows' gradient to the model's, and return sums for the metrics.
+class MicroBatch(NamedTuple):
+    """The scored tokens of one forward pass, end to end. Each tensor has the shape (tokens,), unless noted."""
 
-    Args:
-        tokens: The decided tokens of the whole mini-batch. The loss is a mean over them, however they are cut up.
-        on_policy: The weights are still the sampler's, so this pass gives the old log-probabilities, free of the
-            rounding that the sampler's batches brought.
-    """
-    sums: Counter[str] = Counter()
-    scores = policy.score([row.choice for row in rows], entropy=bool(config.entropy_weight))
-    for indices, logprobs, entropies in scores:
-        scored = [rows[index] for index in indices]
-        old, positive_advantage, negative_advantage, counts = logprobs.new_tensor(
+    logprobs: Tensor
+    entropy: Tensor
+    reference_logprobs: Tensor | None
+    sampler_logprobs: Tensor
+    old_logprobs: Tensor
+    counts: Tensor  # The steps that were merged into each token's row.
+    advantages: Tensor  # (2, tokens): the positive sums, and the negative ones.
+
+    def total(self, values: Tensor | float) -> float:
+        """Sum a value of each token over all the steps that it stands for."""
+        return (self.counts * values).sum().item()
+
+
+def make_minibatches(
+    steps: Sequence[Step], config: TrainConfig, parallel: DataParallel, *, keep_zero_advantages: bool
+) -> list[Minibatch]:
+    """Cut the steps into equal mini-batches. They are not shuffled, since a group's repeats merge only if together."""
+    if not (largest := np.abs([advantage for _, advantage in steps]).max()) < _MAX_ADVANTAGE:
+        raise InputError(
+            f"an advantage of {largest:.3g} would overflow the gradient; scale the environment's rewards down."
+        )
+    count = max(config.updates, math.ceil(len(steps) / (config.minibatch_size or len(steps))))
+    minibatches = []
+    for start, end in pairwise(len(steps) * cut // count for cut in range(count + 1)):
+        merged: dict[TokenizedReply, MergedSteps] = {}
+        for (reply, logprobs), advantage in steps[start:end]:
+            row = merged.setdefault(reply, MergedSteps(reply, logprobs, logprobs))
+            row.positive_advantage += max(advantage, 0.0)
+            row.negative_advantage += min(advantage, 0.0)
+            row.count += 1
+        rows = [row for row in merged.values() if row.reply.num_scored_tokens]
+        num_tokens = sum(row.count * row.reply.num_scored_tokens for row in rows)
+        rows = [row for row in rows if keep_zero_advantages or row.positive_advantage or row.negative_advantage]
+        minibatches.append(Minibatch(parallel.shard(rows, [row.reply for row in rows]), len(rows), num_tokens))
+    return minibatches
+
+
+def micro_batches(
+    policy: LanguagePolicy, reference: LanguagePolicy | None, minibatch: Minibatch, *, entropy: bool
+) -> Iterator[MicroBatch]:
+    """Run the policy on the mini-batch, with gradients, in forward passes of about `token_budget` tokens."""
+    rows = minibatch.rows
+    references = _logprobs_of(reference, rows) if reference else []
+    for indices, logprobs, entropies in policy.score([row.reply for row in rows], entropy=entropy):
+        columns = logprobs.new_tensor(
             [
-                (logprob, row.positive_advantage, row.negative_advantage, row.count)
-                for row in scored
-                for logprob in row.old
+                (sampled, old, row.count, row.positive_advantage, row.negative_advantage)
+                for row in (rows[index] for index in indices)
+                for sampled, old in zip(row.sampler_logprobs, row.old_logprobs, strict=True)
             ]
         ).T
-        gaps = (logprobs.detach() - old).abs()
-        if on_policy:
-            old = logprobs.detach()
-        ratios = (logprobs - old).exp()
-        # min(ratio * A, clipped ratio * A) caps the ratio from above for A > 0, and from below for A < 0.
-        objective = positive_advantage * ratios.clamp(max=1 + config.clip) + negative_advantage * ratios.clamp(
-            1 - config.clip, config.dual_clip
-        )
-        objective = objective + config.entropy_weight * counts * entropies
-        measures = {"tokens": torch.ones_like(old), "gap": gaps, "clipped": (ratios - 1).abs() > config.clip}
-        if config.kl_weight:
-            log_ratios = logprobs.new_tensor([value for row in scored for value in row.reference]) - logprobs
-            # The first cap keeps exp() finite, since infinity would turn the second one's zero gradient into NaN.
-            log_ratios = log_ratios.clamp(max=_MOST_KL)
-            measures["kl"] = (log_ratios.exp() - log_ratios - 1).clamp(max=_MOST_KL)
-            objective = objective - config.kl_weight * counts * measures["kl"]
-        loss = -objective.sum() / tokens
-        loss.backward()
-        sums.update({"loss": loss.item()} | {name: (counts * value).sum().item() for name, value in measures.items()})
-    return sums
+        at_start = logprobs.new_tensor([value for i in indices for value in references[i]]) if reference else None
+        yield MicroBatch(logprobs, entropies, at_start, columns[0], columns[1], columns[2], columns[3:])
+
+
+def recompute_old_logprobs(policy: LanguagePolicy, minibatches: Sequence[Minibatch]) -> None:
+    """Take the old log-probabilities from the trainer's own passes, so that rounding is not clipped as change."""
+    for minibatch in minibatches:
+        for row, logprobs in zip(minibatch.rows, _logprobs_of(policy, minibatch.rows), strict=True):
+            row.old_logprobs = logprobs
 
 
 @torch.no_grad()
-def logprobs_of(policy: LanguagePolicy, rows: Sequence[MergedRow]) -> list[list[float]]:
+def _logprobs_of(policy: LanguagePolicy, rows: Sequence[MergedSteps]) -> list[list[float]]:
     found: dict[int, list[float]] = {}
-    for indices, logprobs, _ in policy.score([row.choice for row in rows]):
-        parts = logprobs.cpu().split([rows[index].choice.num_scored_tokens for index in indices])
+    for indices, logprobs, _ in policy.score([row.reply for row in rows]):
+        parts = logprobs.cpu().split([rows[index].reply.num_scored_tokens for index in indices])
         found.update(zip(indices, (part.tolist() for part in parts), strict=True))
     return [found[index] for index in range(len(rows))]

@@ -7,7 +7,7 @@ renormalised. Sampling and training both get these log-probabilities from `_forw
 import math
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,13 +16,59 @@ import numpy as np
 import torch
 
 from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
-from tjpo_gym.agents.model.packing import Query
-from tjpo_gym.agents.policy.base import IMPOSSIBLE, LanguagePolicy, Sample, Scores, entropies_of, require_finite
+from tjpo_gym.agents.model.packing import Query, Tokens
+from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
 from tjpo_gym.agents.policy.prompts import PromptEncoder
-from tjpo_gym.agents.policy.trie import Fork, Tokens, Trie
+from tjpo_gym.agents.sampling.engine import IMPOSSIBLE, require_finite
 from tjpo_gym.contract.conventions import admissible_actions, format_reply, require_sayable
+from tjpo_gym.errors import InputError
 from tjpo_gym.records import Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
+
+
+class Fork(NamedTuple):
+    """A point at which the replies differ: the tokens so far, and those that may come next."""
+
+    prefix: Tokens
+    options: Tokens
+
+
+class Trie:
+    """The token trie of the admissible replies. It holds only the forks, since other tokens have probability 1.
+
+    `paths[r]` spells `replies[r]`, as the index of each fork on its way and of the option that it takes there.
+    """
+
+    def __init__(self, tokens_by_reply: Mapping[str, Tokens]) -> None:
+        options: dict[Tokens, set[int]] = defaultdict(set)
+        for tokens in tokens_by_reply.values():
+            for length, token in enumerate(tokens):
+                options[tokens[:length]].add(token)
+        spelled: dict[Tokens, str] = {}
+        for reply, tokens in tokens_by_reply.items():
+            if spelled.setdefault(tokens, reply) != reply or tokens in options:
+                raise InputError(f"the model's tokenizer cannot tell {reply!r} from another admissible reply.")
+
+        self.replies, self.spellings = tuple(tokens_by_reply), tuple(tokens_by_reply.values())
+        self._hash = hash(self.spellings)
+        self.forks = [Fork(prefix, tuple(sorted(tokens))) for prefix, tokens in options.items() if len(tokens) > 1]
+        fork_at = {fork.prefix: index for index, fork in enumerate(self.forks)}
+        self.paths = [
+            [
+                (fork, self.forks[fork].options.index(token))
+                for length, token in enumerate(tokens)
+                if (fork := fork_at.get(tokens[:length])) is not None
+            ]
+            for tokens in tokens_by_reply.values()
+        ]
+
+    # By value, so that the tries of different processes merge.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trie) and self.spellings == other.spellings
+
+    def __hash__(self) -> int:
+        return self._hash
+
 
 Node = tuple[Tokens, Fork]  # A fork, and the prompt behind which it stands.
 
@@ -32,20 +78,20 @@ class ConstrainedReply(NamedTuple):
 
     prompt: Tokens
     trie: Trie
-    reply: int
+    number: int
 
     @property
     def tokens(self) -> Tokens:
-        return self.trie.spellings[self.reply]
+        return self.trie.spellings[self.number]
 
     @property
     def num_scored_tokens(self) -> int:
-        return len(self.trie.paths[self.reply])
+        return len(self.trie.paths[self.number])
 
     @property
     def decisions(self) -> list[tuple[Node, int]]:
-        """For each token that had an alternative: its fork, and the option that was taken."""
-        return [((self.prompt, self.trie.forks[fork]), option) for fork, option in self.trie.paths[self.reply]]
+        """The fork of each token that had an alternative, and the option that was taken there."""
+        return [((self.prompt, self.trie.forks[fork]), option) for fork, option in self.trie.paths[self.number]]
 
 
 class ConstrainedPolicy(LanguagePolicy):
@@ -57,11 +103,11 @@ class ConstrainedPolicy(LanguagePolicy):
     def sampler(self) -> "Sampler":
         return Sampler(self)
 
-    def score(self, choices: Sequence[ConstrainedReply], *, entropy: bool = False) -> Iterator[Scores]:
-        decisions = [choice.decisions for choice in choices]
+    def score(self, replies: Sequence[ConstrainedReply], *, entropy: bool = False) -> Iterator[Scores]:
+        decisions = [reply.decisions for reply in replies]
         by_prompt = defaultdict(list)
-        for index, choice in enumerate(choices):
-            by_prompt[choice.prompt].append(index)
+        for index, reply in enumerate(replies):
+            by_prompt[reply.prompt].append(index)
         for row_of, logprobs in self._forward(node for taken in decisions for node, _ in taken):
             indices = [index for prompt in dict.fromkeys(prompt for prompt, _ in row_of) for index in by_prompt[prompt]]
             rows, options = torch.tensor([(row_of[node], option) for i in indices for node, option in decisions[i]]).T
@@ -76,7 +122,7 @@ class ConstrainedPolicy(LanguagePolicy):
 
     @torch.inference_mode()
     def distributions(self, nodes: Iterable[Node], prefix_cache: PrefixCache) -> dict[Node, list[float]]:
-        """The log-probability of each option at each of the nodes."""
+        """Compute the log-probability of each option at each of the nodes."""
         found: dict[Node, list[float]] = {}
         for row_of, logprobs in self._forward(nodes, prefix_cache):
             require_finite(logprobs)
@@ -86,7 +132,7 @@ class ConstrainedPolicy(LanguagePolicy):
     def _forward(
         self, nodes: Iterable[Node], prefix_cache: PrefixCache | None = None
     ) -> Iterator[tuple[dict[Node, int], torch.Tensor]]:
-        """For each pass: the row of each distinct node, and log-probabilities of the shape (nodes, most options)."""
+        """Yield, for each micro-batch, the row of each distinct node and log-probabilities (nodes, most options)."""
         forks: dict[Tokens, dict[Tokens, list[Fork]]] = defaultdict(lambda: defaultdict(list))
         for prompt, fork in dict.fromkeys(nodes):
             forks[prompt][fork.prefix].append(fork)
@@ -111,16 +157,14 @@ class ConstrainedPolicy(LanguagePolicy):
                     for (prompt, fork), tokens in zip(source, options, strict=True)
                 ]
                 allowed = self.decoding.penalized(allowed, *torch.tensor(seen, device=logits.device).unbind(dim=2))
-            allowed = self.decoding.tempered(allowed.masked_fill(columns < 0, IMPOSSIBLE)).masked_fill(
-                columns < 0, IMPOSSIBLE
-            )
+            padding = columns < 0
+            allowed = self.decoding.tempered(allowed.masked_fill(padding, IMPOSSIBLE)).masked_fill(padding, IMPOSSIBLE)
             yield {node: row for row, node in enumerate(source)}, allowed.log_softmax(dim=1)
 
     def _trie(self, commands: tuple[str, ...]) -> Trie:
         require_sayable(commands)
         # The closing tag is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
-        replies = map(format_reply, commands)
-        return Trie({reply: self._encode_reply(reply) for reply in replies})
+        return Trie({reply: self._encode_reply(reply) for reply in map(format_reply, commands)})
 
 
 class Sampler:
@@ -131,12 +175,12 @@ class Sampler:
 
     def __init__(self, policy: ConstrainedPolicy) -> None:
         self._policy, self._prefix_cache = policy, PrefixCache()
-        self._known: dict[tuple[str, tuple[str, ...]], Options] = {}
+        self._known: dict[tuple[str, tuple[str, ...]], ReplyDistribution] = {}
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
         return [options.draw(turn.rng) for options, turn in zip(self.options(turns), turns, strict=True)]
 
-    def options(self, turns: Sequence[Turn]) -> list["Options"]:
+    def options(self, turns: Sequence[Turn]) -> list["ReplyDistribution"]:
         policy, new = self._policy, {}
 
         def key_of(turn: Turn) -> tuple[str, tuple[str, ...]]:
@@ -150,11 +194,11 @@ class Sampler:
         nodes = ((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
         logprobs = policy.distributions(nodes, self._prefix_cache)
         for key, (prompt, trie) in new.items():
-            self._known[key] = Options(prompt, trie, [logprobs[prompt, fork] for fork in trie.forks])
+            self._known[key] = ReplyDistribution(prompt, trie, [logprobs[prompt, fork] for fork in trie.forks])
         return [self._known[key] for key in keys]
 
 
-class Options:
+class ReplyDistribution:
     """The distribution over the replies to one prompt."""
 
     def __init__(self, prompt: Tokens, trie: Trie, logprobs_by_fork: list[list[float]]) -> None:
@@ -166,6 +210,5 @@ class Options:
         return self.reply(bisect(self._cumulative, rng.random() * self._cumulative[-1], hi=len(self._cumulative) - 1))
 
     def reply(self, index: int) -> Reply:
-        return Reply(
-            self.trie.replies[index], Sample(ConstrainedReply(self._prompt, self.trie, index), self._logprobs[index])
-        )
+        sample = Sample(ConstrainedReply(self._prompt, self.trie, index), self._logprobs[index])
+        return Reply(self.trie.replies[index], sample)

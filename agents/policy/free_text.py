@@ -1,20 +1,20 @@
-"""A policy that writes what it likes, until it has given an action."""
+"""A policy that generates free text, until it has given an action."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from tjpo_gym.agents.model.packed_model import PackedModel, Place
-from tjpo_gym.agents.model.packing import Query
+from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
 from tjpo_gym.agents.policy.prompts import PromptEncoder
-from tjpo_gym.agents.policy.trie import Tokens
-from tjpo_gym.agents.sampling.engine import Engine, LocalEngine, Request
-from tjpo_gym.contract.conventions import ACTION_END, command_in, format_reply
+from tjpo_gym.agents.sampling.engine import Engine, Request, seed_of
+from tjpo_gym.agents.sampling.local_engine import LocalEngine
+from tjpo_gym.contract.conventions import format_reply
 from tjpo_gym.records import Policy, Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
 
@@ -33,26 +33,20 @@ class FreeTextReply(NamedTuple):
 
 
 class FreeTextPolicy(LanguagePolicy):
-    def __init__(
-        self, packed: PackedModel, encode: PromptEncoder, *, max_reply_tokens: int, batch_size: int = 64
-    ) -> None:
+    def __init__(self, packed: PackedModel, encode: PromptEncoder, *, max_reply_tokens: int, batch_size: int) -> None:
         super().__init__(packed, encode)
         self.max_reply_tokens, self.batch_size = max_reply_tokens, batch_size
         listed = self.model.generation_config.eos_token_id
-        self._end_tokens = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-        self._unspoken = self._end_tokens & set(self.tokenizer.all_special_ids)
-        self._may_close = cache(lambda token: ACTION_END[-1] in self._text([token]))
+        ends = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
+        self._stop_tokens, self._unspoken = tuple(sorted(ends)), ends & set(self.tokenizer.all_special_ids)
 
     def sampler(self, engine: Engine | None = None) -> Policy:
-        engine = engine or LocalEngine(
-            self.packed, self.decoding, max_tokens=self.max_reply_tokens, batch_size=self.batch_size
-        )
-        return partial(self._reply, engine)
+        return partial(self._reply, engine or LocalEngine(self.packed, self.tokenizer, batch_size=self.batch_size))
 
-    def score(self, choices: Sequence[FreeTextReply], *, entropy: bool = False) -> Iterator[Scores]:
+    def score(self, replies: Sequence[FreeTextReply], *, entropy: bool = False) -> Iterator[Scores]:
         # The last token is only predicted, so the model need not read it.
         readers = defaultdict(list)
-        for index, (prompt, tokens) in enumerate(choices):
+        for index, (prompt, tokens) in enumerate(replies):
             readers[prompt, tokens[:-1]].append(index)
         for rows in self.packed.micro_batches([Query(prompt, [read]) for prompt, read in readers]):
             indices: list[int] = []
@@ -63,7 +57,7 @@ class FreeTextPolicy(LanguagePolicy):
                     own = [places.setdefault((number, column), len(places)) for column in path[len(prompt) - 1 :]]
                     indices += readers[prompt, read]
                     sources += own * len(readers[prompt, read])
-            targets = [token for index in indices for token in choices[index].tokens]
+            targets = [token for index in indices for token in replies[index].tokens]
             yield Scores(indices, *self._scores(self.packed.forward(rows, list(places))[0], sources, targets, entropy))
 
     def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> FreeTextReply:
@@ -85,28 +79,22 @@ class FreeTextPolicy(LanguagePolicy):
         return logits[sources, targets].float() / self.decoding.temperature - normalizers, entropies
 
     def _reply(self, engine: Engine, turns: Sequence[Turn]) -> list[Reply]:
-        prompts = map_turns(lambda turn: self.encode(turn.observation), turns)
-        requests = [
-            Request(prompt, turn.rng, partial(self._is_complete, prompt))
-            for prompt, turn in zip(prompts, turns, strict=True)
-        ]
-        return [
-            Reply(self._said(prompt, tokens), Sample(FreeTextReply(prompt, tokens), logprobs))
-            for prompt, (tokens, logprobs) in zip(prompts, engine.complete(requests), strict=True)
-        ]
+        requests, replies = map_turns(self._request, turns), []
+        for turn, request, (tokens, logprobs) in zip(turns, requests, engine.complete(requests), strict=True):
+            # One number went into each token, and the episode's next turn must not use them again.
+            turn.rng.random(len(tokens))
+            text = "<think>" * request.in_thought + self._text(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
+            replies.append(Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs)))
+        return replies
 
-    def _is_complete(self, prompt: Tokens, tokens: Sequence[int]) -> bool:
-        """An action that is only mentioned in a thought does not end the reply."""
-        if tokens[-1] in self._end_tokens:
-            return True
-        return self._may_close(tokens[-1]) and bool(command_in(self._said(prompt, tokens)))
-
-    def _said(self, prompt: Tokens, tokens: Sequence[int]) -> str:
-        spoken = self._text(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
-        return "<think>" * self._opens_thought(prompt) + spoken
+    def _request(self, turn: Turn) -> Request:
+        prompt, seed = self.encode(turn.observation), seed_of(turn.rng)
+        return Request(
+            prompt, seed, self.decoding, self.max_reply_tokens, self._stop_tokens, self._opens_thought(prompt)
+        )
 
     def _opens_thought(self, prompt: Tokens) -> bool:
-        """Some chat templates do. `ParseAction` must then see the tag, or it acts on an unfinished thought."""
+        """Say whether the chat template has opened a thought, whose tag `ParseAction` must then see in the reply."""
         return self._text(prompt[-12:]).rstrip().endswith("<think>")
 
     def _text(self, tokens: Sequence[int]) -> str:

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.policy.trie import Tokens
+from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.errors import InputError
 from tjpo_gym.text import encodable
 

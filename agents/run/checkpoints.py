@@ -1,120 +1,178 @@
-"""When a run saves a checkpoint, and how it goes on from one."""
+"""Checkpoints: a Hugging Face folder, the state of the training beside it, and a checksum of every file."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import hashlib
+import logging
+import random
+import re
+import sys
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
-from tjpo_gym.agents.config import TrainConfig
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch.optim import Optimizer
+
+from tjpo_gym.agents.model.pretrained import as_os_error, save_pretrained
+from tjpo_gym.agents.model.reference import copied_weights, restore_weights
 from tjpo_gym.agents.policy.base import LanguagePolicy
-from tjpo_gym.agents.run import checkpoint, logs
-from tjpo_gym.agents.run.checkpoint import Progress, Tensors
-from tjpo_gym.agents.run.files import PARTIAL, remove, writing
-from tjpo_gym.agents.run.run_folder import CHECKPOINTS, METRICS
-from tjpo_gym.agents.run.signals import Signals
-from tjpo_gym.errors import NotFiniteError
+from tjpo_gym.agents.run.run_folder import (
+    CHECKPOINTS,
+    PARTIAL,
+    as_json,
+    atomically,
+    read_json,
+    reading,
+    remove,
+    writing,
+)
 
-_WARM_START_STEPS_AN_ITERATION = 20
+_STATE, _TENSORS, _SUMS = "training.json", "training.safetensors", "SHA256SUMS"
+_NAME = re.compile(r"(warm-start|iteration)-(\d+)")
+_TASKS = "the tasks"
 
 
-class Stateful(Protocol):
-    def state(self) -> Tensors: ...
+@dataclass
+class Progress:
+    """How far a run has come. Our own random streams and the order of tasks follow from this and the seed."""
 
-    def restore(self, state: Tensors) -> None: ...
+    warm_start_steps: int = 0
+    iterations: int | None = None  # None until RL has begun.
+    evaluations: dict[str, Any] = field(default_factory=dict)
+    transcript_bytes: int = 0
+    fingerprints: dict[str, str] = field(default_factory=dict)  # Of the tasks, and of each module of the code.
+
+    @property
+    def name(self) -> str:
+        is_sft = self.iterations is None
+        return f"warm-start-{self.warm_start_steps:06}" if is_sft else f"iteration-{self.iterations:06}"
 
 
-class Checkpoints:
-    """As a context, it saves on the way out of an interruption or an error, unless an update was half done."""
+def save(
+    run: Path,
+    progress: Progress,
+    policy: LanguagePolicy,
+    optimizer: Optimizer,
+    reference: LanguagePolicy | None,
+    *,
+    keep: int,
+) -> None:
+    """Write a checkpoint into the run's folder, and then delete all but the last `keep`."""
+    tensors = {
+        f"adam/{optimizer.param_groups[0]['param_names'][index]}/{kind}": tensor
+        for index, state in optimizer.state_dict()["state"].items()
+        for kind, tensor in state.items()
+    }
+    if reference:
+        tensors |= {
+            f"reference/{name}": weight for name, weight in copied_weights(reference.model, policy.model).items()
+        }
+    # The user's environment, descriptor or estimator may draw from the global generators.
+    generators = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state().numpy()}  # noqa: NPY002
+    with writing(run / CHECKPOINTS) as folder:
+        folder.mkdir(exist_ok=True)
+        for left_by_a_kill in folder.glob(f".*{PARTIAL}"):
+            remove(left_by_a_kill)
+        with atomically(folder / progress.name) as partial:
+            save_pretrained(policy.model, policy.tokenizer, partial)
+            with as_os_error():
+                save_file(tensors, partial / _TENSORS)
+            (partial / _STATE).write_text(as_json(asdict(progress) | {"generators": generators}), encoding="utf-8")
+            names = sorted(file.relative_to(partial).as_posix() for file in partial.rglob("*") if file.is_file())
+            (partial / _SUMS).write_bytes("".join(f"{_sum(partial / name)}  {name}\n" for name in names).encode())
+        for old in oldest_first(folder)[:-keep]:
+            remove(old)
 
-    def __init__(
-        self,
-        run: Path,
-        policy: LanguagePolicy,
-        config: TrainConfig,
-        signals: Signals,
-        saved: Path | None,
-        is_main_process: bool,
-    ) -> None:
-        self._run, self._policy, self._config, self._signals = run, policy, config, signals
-        self._saved, self._is_main_process = saved, is_main_process
-        self.progress = checkpoint.read_progress(saved) if saved else Progress()
-        self._unsaved = False
-        self.on_update: Callable[[], None] = lambda: None
-        if is_main_process:
-            if not saved and (run / METRICS).exists() and (run / METRICS).stat().st_size:  # All are damaged.
-                with writing(run / METRICS) as path:
-                    path.replace(path.with_suffix(".earlier"))
-            logs.rewind(run, self.progress.iterations or 0, self.progress.transcript_bytes)
-            with writing(run / CHECKPOINTS) as folder:
-                folder.mkdir(exist_ok=True)
-            if saved:
-                checkpoint.restore_generators(saved)
 
-    def __enter__(self) -> "Checkpoints":
-        return self
+def read_progress(path: Path) -> Progress:
+    return read_json(path / _STATE, Progress)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # Weights that give no finite output would only push out a checkpoint that is still of use.
-        if self._unsaved and not isinstance(error, NotFiniteError):
-            with self._signals.deferred():
-                self._save()
 
-    def follow_warm_start(self, optimizer: Stateful) -> None:
-        self._learner = optimizer
-        if self._saved:
-            optimizer.restore(checkpoint.read_tensors(self._saved))
+def restore_state(path: Path, policy: LanguagePolicy, optimizer: Optimizer, reference: LanguagePolicy | None) -> None:
+    """Load Adam's moments and the reference's weights. The policy has been loaded from the checkpoint already."""
+    index_of = {name: index for index, name in enumerate(optimizer.param_groups[0]["param_names"])}
+    moments: dict[int, dict[str, torch.Tensor]] = {}
+    weights = {}
+    for key, tensor in load_file(path / _TENSORS).items():
+        match key.split("/"):
+            case "adam", name, kind:
+                moments.setdefault(index_of[name], {})[kind] = tensor.clone()
+            case "reference", name:
+                weights[name] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    if reference:
+        restore_weights(reference.model, policy.model, weights)
 
-    def follow_rl(self, learner: Stateful) -> None:
-        if self._saved and self.progress.iterations is not None:
-            self._learner = learner
-            learner.restore(checkpoint.read_tensors(self._saved))
-        else:
-            with self._changing():
-                self._learner, self.progress.iterations = learner, 0
 
-    @contextmanager
-    def warm_start_step(self) -> Iterator[None]:
-        with self._changing():
-            yield
-            self.progress.warm_start_steps += 1
-            self.on_update()
+def restore_generators(path: Path) -> None:
+    stored = read_json(path / _STATE)["generators"]
+    version, words, next_gaussian = stored["python"]
+    random.setstate((version, tuple(words), next_gaussian))
+    np.random.set_state(tuple(stored["numpy"]))  # noqa: NPY002
+    torch.set_rng_state(torch.tensor(stored["torch"], dtype=torch.uint8))
 
-    @contextmanager
-    def iteration(self, number: int) -> Iterator[None]:
-        """Around all that changes the weights or the logs."""
-        with self._changing():
-            yield
-            self.progress.iterations = number + 1
-            self.on_update()
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._signals.deferred():
-            self._unsaved = False
-            yield
-            self._unsaved = True
-            if self._is_due():
-                self._save()
+def oldest_first(folder: Path) -> list[Path]:
+    named = [(name, path) for path in folder.glob("*") if (name := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(named, key=lambda item: (item[0][1] == "iteration", int(item[0][2])))]
 
-    def _is_due(self) -> bool:
-        progress, config = self.progress, self._config
-        if progress.iterations is None:
-            every = config.checkpoint_every * _WARM_START_STEPS_AN_ITERATION
-            return progress.warm_start_steps % every == 0 or progress.warm_start_steps == config.warm_start_steps
-        evaluates_next = config.eval_every > 0 and progress.iterations % config.eval_every == 0
-        return (
-            progress.iterations % config.checkpoint_every == 0
-            or progress.iterations == config.iterations
-            or evaluates_next
+
+def newest_intact(run: Path) -> Path | None:
+    """Find the checkpoint to resume from. A damaged one is set aside, so that it does not count among those kept."""
+    folder = run / CHECKPOINTS
+    for path in reversed(oldest_first(folder)):
+        if (fault := _fault_in(path)) is None:
+            return path
+        with writing(aside := path.with_suffix(".damaged")):
+            remove(aside)
+            path.rename(aside)
+        before = "the one before it" if oldest_first(folder) else "the start"
+        logging.getLogger(__name__).warning(
+            "Warning: checkpoint %s is damaged (%s). It is now %s, and the run goes on from %s.",
+            *(path, fault, aside.name, before),
         )
+    return None
 
-    def _save(self) -> None:
-        self._unsaved = False  # If it fails, it is not tried again on the way out.
-        if self._is_main_process:
-            with writing(self._run / CHECKPOINTS) as folder:
-                for left_by_a_kill in folder.glob(f".*{PARTIAL}"):
-                    remove(left_by_a_kill)
-                self.progress.transcript_bytes = logs.settle(self._run)
-                checkpoint.write(folder, self._policy, self.progress, self._learner.state())
-                for old in checkpoint.oldest_first(folder)[: -self._config.keep_checkpoints]:
-                    remove(old)
+
+def _fault_in(path: Path) -> str | None:
+    with reading(path):
+        lines = (path / _SUMS).read_bytes().decode(errors="replace") if (path / _SUMS).is_file() else ""
+        sums = {name: digest for digest, name in re.findall(r"^(\w{64})  ([\w./-]+)$", lines, re.MULTILINE)}
+        if len(sums) != lines.count("\n") or not {_STATE, _TENSORS} <= sums.keys():
+            return f"{_SUMS} is not whole"
+        for name, digest in sums.items():
+            if not (path / name).is_file() or _sum(path / name) != digest:
+                return f"{name} is not as it was written"
+    return None
+
+
+def _sum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def take_fingerprints(tasks: str, env_module: str) -> dict[str, str]:
+    """Fingerprint each loaded module that is ours, the environment's, or not part of the Python installation."""
+    packages = {"tjpo_gym", env_module.partition(".")[0]}
+    fingerprints = {_TASKS: tasks}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str):
+            continue
+        is_installed = file.startswith((sys.prefix, sys.base_prefix)) or "site-packages" in file
+        if (not is_installed or name.partition(".")[0] in packages) and Path(file).is_file():
+            fingerprints[name] = f"{zlib.crc32(Path(file).read_bytes()):08x}"
+    return fingerprints
+
+
+def warn_of_changes(before: Mapping[str, str], now: Mapping[str, str]) -> None:
+    changed = (name for name in now if before.get(name, now[name]) != now[name])
+    names = sorted({name if name == _TASKS else f"the code of {name.partition('.')[0]}" for name in changed})
+    if names:
+        logging.getLogger(__name__).warning(
+            "Warning: %s changed since the checkpoint, so the run may not end as an unbroken one would.",
+            " and ".join(names),
+        )

@@ -1,4 +1,4 @@
-"""Takes a folder for one run: a new one, one to replace, or one to resume. This module does not import torch."""
+"""Locks a folder for one run: a new one, one to replace, or one to resume. This module does not import torch."""
 
 import json
 import os
@@ -15,8 +15,7 @@ from filelock import FileLock, Timeout
 
 from tjpo_gym.agents.config import CHANGEABLE_ON_RESUME, FREE_TO_CHANGE, TrainConfig
 from tjpo_gym.agents.run import run_folder
-from tjpo_gym.agents.run.files import as_json, remove, writing
-from tjpo_gym.agents.run.run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, MODEL
+from tjpo_gym.agents.run.run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, MODEL, as_json, remove, writing
 from tjpo_gym.errors import InputError
 
 _REPLACED = ".replaced-"
@@ -24,7 +23,7 @@ _REPLACED = ".replaced-"
 
 @dataclass
 class LockedFolder:
-    """What a run replaces is set aside until the run has finished, and put back if it fails before any update."""
+    """A folder that this run holds. What it replaces is set aside, and put back if it fails before any update."""
 
     folder: Path
     origin: Mapping[str, Any]
@@ -104,7 +103,7 @@ def lock_folder(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Lock
 
 
 def _locked(folder: Path) -> AbstractContextManager[Any]:
-    """The system releases the lock however the process ends."""
+    """Take the folder's lock, which the system releases however the process ends."""
     with writing(folder):
         try:
             return FileLock(folder / LOCK).acquire(blocking=False)
@@ -165,7 +164,7 @@ def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
 
 
 def _sources(model: str | None) -> Iterator[Path]:
-    """The model's folder and, if that holds an adapter, the folder of its base."""
+    """Yield the model's folder and, if that holds an adapter, the folder of its base."""
     if model:
         yield Path(model)
         with suppress(OSError, ValueError, LookupError, TypeError):  # Loading it reports what is wrong with it.

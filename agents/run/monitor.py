@@ -1,26 +1,32 @@
-"""What a run tells about itself as it goes: metrics, trackers and transcripts."""
+"""What a run reports as it goes: metrics.jsonl, the trackers and transcripts.txt."""
 
+import json
 import logging
 import os
+import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from time import perf_counter
+from textwrap import indent
 from typing import Any
 
 import numpy as np
-from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
+from pydantic import TypeAdapter
 
 from tjpo_gym import metrics
+from tjpo_gym.advantages import Advantages
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.estimators import Terms, descriptor_rows
-from tjpo_gym.agents.policy.base import Sample
-from tjpo_gym.agents.run import logs, run_folder
+from tjpo_gym.agents.run.run_folder import METRICS, TENSORBOARD, TRANSCRIPTS, atomically, flush, reading, writing
+from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.diversity import Pairwise
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Group, decision_points
+from tjpo_gym.records import Episode, Group, decision_points
+from tjpo_gym.text import printable
+
+_LINE = TypeAdapter(dict[str, int | float | None])
 
 
 def check_trackers(config: TrainConfig) -> None:
@@ -30,7 +36,7 @@ def check_trackers(config: TrainConfig) -> None:
 
 
 class Monitor:
-    """Writes for the leading process."""
+    """Writes each iteration's metrics and transcripts, and sends the metrics to the trackers."""
 
     def __init__(self, config: TrainConfig, folder: Path, start: int) -> None:
         self._config, self._folder, self._start_at = config, folder, start
@@ -39,7 +45,7 @@ class Monitor:
 
     def record(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
         iteration, every = line["iteration"], self._config.transcript_every
-        logs.append_metrics(self._folder, line)
+        _append(self._folder / METRICS, json.dumps(line))
         self._track(iteration, line)
         if line["cut_prompts"] and not self._has_warned:
             self._has_warned = True
@@ -50,14 +56,17 @@ class Monitor:
         if every and iteration % every == 0:
             ranked = sorted(groups[0].episodes, key=metrics.total_reward)
             for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
-                logs.append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
+                append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
 
-    def record_evaluation(self, iteration: int, figures: Mapping[str, Any]) -> None:
-        logs.amend_metrics(self._folder, iteration, figures)
-        self._track(iteration, figures)
+    def record_evaluation(self, iteration: int, figures: Mapping[str, Any], seconds: float) -> None:
+        line = {f"eval_{name}": figures[name] for name in ("success", "mean_length", "invalid_rate")}
+        line |= {"eval_diversity": figures["diversity"][self._config.descriptor]["pairwise"], "eval_seconds": seconds}
+        lines = read_metrics(self._folder)
+        _write_metrics(self._folder, [old | line if old["iteration"] == iteration else old for old in lines])
+        self._track(iteration, line)
 
     def lacks_evaluation(self) -> bool:
-        return not any("eval_success" in line for line in logs.read_metrics(self._folder)[-1:])
+        return not any("eval_success" in line for line in read_metrics(self._folder)[-1:])
 
     def close(self) -> None:
         for tracker in self._trackers:
@@ -67,10 +76,12 @@ class Monitor:
         for tracker in self._trackers:
             tracker.log({name: value for name, value in values.items() if value is not None}, step=iteration)
 
-    def _start(self, name: str) -> GeneralTracker:
+    def _start(self, name: str) -> Any:
+        from accelerate.tracking import TensorBoardTracker, WandBTracker  # Late, as the report reads this module too.
+
         if name == "tensorboard":
             # It hides what a resumed run had logged after its checkpoint.
-            tracker = TensorBoardTracker(run_folder.TENSORBOARD, self._folder, purge_step=self._start_at)
+            tracker = TensorBoardTracker(TENSORBOARD, self._folder, purge_step=self._start_at)
             tracker.start()
             return tracker
         from wandb.errors import Error
@@ -89,21 +100,20 @@ class Monitor:
         return tracker
 
 
-def rollout_metrics(groups: Sequence[Group], descriptor: str) -> dict[str, Any]:
-    samples: list[Sample] = [step.extra for group in groups for episode in group.episodes for step in episode.steps]
-    surprise = metrics.mean_or_none(-logprob for sample in samples for logprob in sample.logprobs)
-    solved = metrics.successes_by_task(groups)
-    scores = [Pairwise().score(descriptor_rows(episodes, descriptor)) for episodes in solved]
+def rollout_metrics(groups: Sequence[Group], name: str, descriptor: Descriptor) -> dict[str, Any]:
+    samples = [step.extra for group in groups for episode in group.episodes for step in episode.steps]
+    successes = ([episode for episode in group.episodes if episode.success] for group in groups)
+    scores = [Pairwise().score(describe_all(name, descriptor, won)) for won in successes if len(won) >= 2]
     return {
         **metrics.outcomes(groups),
         "diversity": metrics.mean_or_none(scores),
-        "entropy": surprise,
+        "entropy": metrics.mean_or_none(-logprob for sample in samples for logprob in sample.logprobs),
         "tied_groups": fmean(map(metrics.is_tied, groups)),
         "cut_prompts": count_cut_prompts(groups),
         "steps": len(samples),
-        "distinct_prompts": len({sample.choice.prompt for sample in samples}),
-        "prompt_tokens": fmean(len(sample.choice.prompt) for sample in samples),
-        "reply_tokens": fmean(len(sample.choice.tokens) for sample in samples),
+        "distinct_prompts": len({sample.reply.prompt for sample in samples}),
+        "prompt_tokens": fmean(len(sample.reply.prompt) for sample in samples),
+        "reply_tokens": fmean(len(sample.reply.tokens) for sample in samples),
     }
 
 
@@ -112,28 +122,91 @@ def count_cut_prompts(groups: Sequence[Group]) -> int:
     return sum(bool(info["prompt_cut"]) for episode in episodes for _, info in decision_points(episode))
 
 
-def advantage_sizes(terms: Sequence[Terms]) -> dict[str, float]:
+def advantage_sizes(terms: Sequence[Mapping[str, Advantages]]) -> dict[str, float]:
     return {
         f"{name}_advantage": float(np.abs(np.concatenate([values for parts in terms for values in parts[name]])).mean())
         for name in terms[0]
     }
 
 
-def timings(started: float, played: float, estimated: float, updated: float) -> dict[str, float]:
+def update_metrics(updates: Sequence[Mapping[str, float]], config: TrainConfig) -> dict[str, Any]:
+    """Turn the trainer's sums for each mini-batch into means."""
+    tokens = sum(update["tokens"] for update in updates) or 1
+    shares = {"clip_fraction": "clipped"} | ({"kl": "kl"} if config.kl_weight else {})
     return {
-        "rollout_seconds": played - started,
-        "advantage_seconds": estimated - played,
-        "update_seconds": updated - estimated,
-        "seconds": perf_counter() - started,
+        **{name: fmean(u[name] for u in updates) for name in ("loss", "merged_rows", "grad_norm", "learning_rate")},
+        **{name: sum(update[key] for update in updates) / tokens for name, key in shares.items()},
+        "updates": len(updates),
+        "sampler_gap": next((u["sampler_gap"] / u["tokens"] for u in updates if u["tokens"]), None),
     }
 
 
-def work_metrics(line: Mapping[str, Any], tokens_run: int, config: TrainConfig) -> dict[str, float]:
+def work_metrics(line: Mapping[str, Any], tokens_run: float, config: TrainConfig) -> dict[str, float]:
     tokens = line["steps"] * (line["prompt_tokens"] + line["reply_tokens"])
     passes = 3 if config.kl_weight else 2  # To sample, to learn, and for the reference.
     return {"tokens_per_second": tokens / line["seconds"], "work_saved": 1 - tokens_run / (passes * tokens)}
 
 
-def evaluation_metrics(summary: Mapping[str, Any], descriptor: str, seconds: float) -> dict[str, Any]:
-    line = {f"eval_{name}": summary[name] for name in ("success", "mean_length", "invalid_rate")}
-    return line | {"eval_diversity": summary["diversity"][descriptor]["pairwise"], "eval_seconds": seconds}
+def append_transcript(folder: Path, title: str, episode: Episode) -> None:
+    task = " ".join(episode.task_id.splitlines())
+    lines = [f"===== {title}, task {task}: {'success' if episode.success else 'failure'} ====="]
+    for number, ((prompt, _), step) in enumerate(zip(decision_points(episode), episode.steps, strict=True), start=1):
+        outcome = f"reward {step.reward:g}" + ("" if step.valid else ", invalid")
+        # Indented, so that no prompt or reply can pass for a heading.
+        lines += [f"Prompt {number}", indent(prompt, "    ")]
+        lines += [f"Reply {number} ({outcome})", indent(step.action, "    ")]
+    _append(folder / TRANSCRIPTS, *map(printable, lines), "")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Read metrics.jsonl, without a last line that the run is still writing or was killed in."""
+    with reading(folder / METRICS) as path:
+        data = path.read_bytes() if path.exists() else b""
+        whole = data.splitlines()[: None if data.endswith((b"\n", b"\r", b"}")) else -1]
+        return [_LINE.validate_python(json.loads(line), strict=True) for line in whole if line.strip()]
+
+
+def flush_logs(folder: Path) -> int:
+    """Put both files on the disk, before a checkpoint that counts on them, and return the transcripts' size."""
+    for path in (folder / METRICS, folder / TRANSCRIPTS):
+        if path.exists():
+            with writing(path):
+                flush(path)
+    return (folder / TRANSCRIPTS).stat().st_size if (folder / TRANSCRIPTS).exists() else 0
+
+
+def rewind(folder: Path, iterations: int, transcript_bytes: int, *, afresh: bool) -> None:
+    """Cut off what was written after a checkpoint, since those iterations are run again."""
+    with reading(folder / METRICS) as path:
+        lines = path.read_bytes().splitlines() if path.exists() else []
+    sound = {}
+    for text in lines:
+        with suppress(ValueError, KeyError, RecursionError):
+            line = _LINE.validate_python(json.loads(text), strict=True)
+            sound[line["iteration"]] = line
+    kept = [sound[iteration] for iteration in range(iterations) if iteration in sound]
+    if afresh and lines:  # Every checkpoint was damaged.
+        with writing(path):
+            path.replace(path.with_suffix(".earlier"))
+    if len(kept) < iterations:
+        with writing(path.with_suffix(".damaged")) as copy:
+            if lines and not copy.exists():
+                shutil.copy(path, copy)
+        logging.getLogger(__name__).warning(
+            "Warning: %s has no sound line for %d of the %d iterations so far. The run goes on without them.%s",
+            *(path, iterations - len(kept), iterations, f" The file as it was is {copy.name}." * copy.exists()),
+        )
+    _write_metrics(folder, kept)
+    with writing(folder / TRANSCRIPTS) as path:
+        if path.exists() and path.stat().st_size > transcript_bytes:
+            os.truncate(path, transcript_bytes)
+
+
+def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
+    with atomically(folder / METRICS) as partial:
+        partial.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+
+
+def _append(path: Path, *lines: str) -> None:
+    with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        print(*lines, sep="\n", file=file)

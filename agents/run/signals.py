@@ -14,7 +14,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signals:
-    """As a context, it turns those signals into `Interrupted`."""
+    """A context that turns those signals into the exception `Interrupted`."""
 
     def __init__(self) -> None:
         self._deferring, self._pending = False, 0
@@ -34,7 +34,7 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A signal waits for the end of this. Only a second Ctrl-C does not, since launchers repeat SIGTERM."""
+        """Hold a signal until the block ends. Only a second Ctrl-C is not held, since launchers repeat SIGTERM."""
         self._deferring = True
         try:
             yield

@@ -3,18 +3,30 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import with_config
+from typing_extensions import TypedDict
 
-from tjpo_gym.agents.run.files import as_json, atomically, read_json, reading
-from tjpo_gym.agents.run.run_folder import EPISODES, EVALUATION
+from tjpo_gym.agents.run.run_folder import EPISODES, EVALUATION, as_json, atomically, read_json, reading
 from tjpo_gym.contract.conventions import WRAPPERS_KEYS, raw_observation, sketch_of
 from tjpo_gym.records import Episode, Group, Info, Step
 
+StoredGroup = tuple[Group, list[Any]]  # With the sketch of each episode.
+
 _LARGEST_ARRAY = 1000
+
+
+@with_config(extra="allow")
+class _Figures(TypedDict):
+    method: str
+    tasks: int
+    episodes: int
+    success_ci: tuple[float, float]
+    diversity: dict[str, dict[str, float | None]]
 
 
 def write_evaluation(
@@ -36,28 +48,27 @@ def write_evaluation(
 
 
 def read_evaluation(folder: Path) -> dict[str, Any]:
-    return read_json(folder / EVALUATION)
+    return read_json(folder / EVALUATION, _Figures)
 
 
-def read_groups(folder: Path) -> Iterator[Group]:
-    return (group for group, _ in read_groups_with_sketches(folder))
-
-
-def read_groups_with_sketches(folder: Path) -> Iterator[tuple[Group, list[Any]]]:
-    episodes: list[Episode] = []
-    sketches: list[Any] = []
+def read_episodes(folder: Path) -> dict[str, StoredGroup]:
+    """Read episodes.jsonl, by task."""
+    groups: list[tuple[list[Episode], list[Any]]] = []
     with reading(folder / EPISODES) as path, path.open("rb") as file:
         for record in map(json.loads, filter(bytes.strip, file)):
-            if record.pop("rollout") == 0 and episodes:
-                yield Group(episodes[0].task_id, tuple(episodes)), sketches
-                episodes, sketches = [], []
-            sketches.append(record.pop("sketch", None))
-            episodes.append(Episode(**record | {"steps": tuple(Step(**step) for step in record["steps"])}))
-        yield Group(episodes[0].task_id, tuple(episodes)), sketches
+            if record.pop("rollout") == 0:
+                groups.append(([], []))
+            groups[-1][1].append(record.pop("sketch", None))
+            groups[-1][0].append(Episode(**record | {"steps": tuple(Step(**step) for step in record["steps"])}))
+        if not groups:
+            raise ValueError("it is empty")
+    return {
+        episodes[0].task_id: (Group(episodes[0].task_id, tuple(episodes)), sketches) for episodes, sketches in groups
+    }
 
 
 def _strict_json(content: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so those become null."""
+    """Write JSON in which NaN and infinity, which the standard lacks, are null."""
     return json.dumps(json.loads(as_json(content), parse_constant=lambda _: None), indent=indent, allow_nan=False)
 
 
@@ -75,7 +86,7 @@ def _without_large_arrays(value: Any, name: str, left_out: set[str]) -> Any:
 
 
 def _episode_record(episode: Episode, rollout: int, left_out: set[str]) -> dict[str, Any]:
-    """The episode with the environment's own observations, of which the prompts can be made again."""
+    """Turn an episode into plain data, with the environment's own observations in place of the prompts."""
 
     def kept(info: Info) -> Info:
         return _without_large_arrays({key: info[key] for key in info if key not in WRAPPERS_KEYS}, "info", left_out)

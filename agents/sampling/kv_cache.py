@@ -1,60 +1,47 @@
-"""The state of a batch of replies while they are being written."""
+"""KV caches for a batch of replies. Making one runs the prefill, and `decode` runs one more token."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from transformers import Cache, DynamicLayer
 
 from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
-from tjpo_gym.agents.model.packing import Query
-from tjpo_gym.agents.policy.trie import Tokens
-from tjpo_gym.agents.sampling.thin_products import fp32_cpu_layers, thin_products
-
-
-class KVCache(Protocol):
-    first_logits: torch.Tensor  # A row for each reply.
-
-    def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
-        """Append a token to each reply that goes on. Returns those replies, in any order, and their next logits."""
+from tjpo_gym.agents.model.packing import Query, Tokens
 
 
 class SharedKVCache:
-    """Runs each distinct prompt once, and gives its keys and values to all of its replies.
+    """Prefills each distinct prompt once, and gives its keys and values to all of its replies.
 
     They live in one block, with the prompts aligned at their ends. The usual cache would be copied whole at each token.
     """
 
-    def __init__(
-        self, packed: PackedModel, prompts: Sequence[Tokens], prefix_cache: PrefixCache, max_tokens: int
-    ) -> None:
+    def __init__(self, packed: PackedModel, prompts: Sequence[Tokens], prefix: PrefixCache, max_tokens: int) -> None:
         self._packed, self._replies = packed, list(range(len(prompts)))
-        self._layers = fp32_cpu_layers(packed.model)
         self._filled = max(map(len, prompts))
         self._starts = [self._filled - len(prompt) for prompt in prompts]
         replies_to = defaultdict(list)
         for reply, prompt in enumerate(prompts):
             replies_to[prompt].append(reply)
 
-        first_logits: dict[Tokens, torch.Tensor] = {}
-        for rows in packed.micro_batches([Query(prompt, [()]) for prompt in replies_to], prefix_cache):
+        prefill_logits: dict[Tokens, torch.Tensor] = {}
+        for rows in packed.micro_batches([Query(prompt, [()]) for prompt in replies_to], prefix):
             paths = {prompt: (i, path) for i, row in enumerate(rows) for (prompt, _), path in row.paths.items()}
-            logits, cache = packed.forward(
-                rows, [(i, path[-1]) for i, path in paths.values()], prefix_cache, keep_cache=True
-            )
+            logits, cache = packed.forward(rows, [(i, path[-1]) for i, path in paths.values()], prefix, keep_cache=True)
             # Axes: layer, keys or values, row, head, column, feature.
             states = torch.stack([torch.stack([part.to(packed.dtype) for part in layer[:2]]) for layer in cache])
-            if not first_logits:
+            if not prefill_logits:
                 layers, _, _, heads, _, features = states.shape
                 self._block = states.new_zeros(layers, 2, len(prompts), heads, self._filled + max_tokens, features)
             for prompt, (i, path) in paths.items():
                 own = states[:, :, i, None][..., path, :]
                 self._block[:, :, replies_to[prompt], :, self._filled - len(prompt) : self._filled] = own
-            first_logits.update(zip(paths, logits, strict=True))
-        self.first_logits = torch.stack([first_logits[prompt] for prompt in prompts])
+            prefill_logits.update(zip(paths, logits, strict=True))
+        self.prefill_logits = torch.stack([prefill_logits[prompt] for prompt in prompts])
 
-    def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
+    def decode(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
+        """Append a token to each reply that goes on. Return those, in any order, and logits (rows, vocabulary)."""
         # The last row takes the place of a finished one, so that the others need not move.
         for row in reversed(range(len(self._replies))):
             if self._replies[row] not in tokens:
@@ -67,14 +54,13 @@ class SharedKVCache:
         device = self._block.device
         starts = torch.tensor([[self._starts[reply]] for reply in self._replies], device=device)
         visible = torch.arange(self._filled, device=device) >= starts
-        with thin_products(self._layers, len(tokens)):
-            output = self._packed(
-                input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
-                position_ids=self._filled - 1 - starts,
-                attention_mask=self._packed.additive_mask(visible[:, None]),
-                cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
-                use_cache=True,
-            )
+        output = self._packed(
+            input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
+            position_ids=self._filled - 1 - starts,
+            attention_mask=self._packed.additive_mask(visible[:, None]),
+            cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
+            use_cache=True,
+        )
         return list(self._replies), output.logits[:, -1]
 
 
@@ -94,18 +80,18 @@ class _InPlace(DynamicLayer):
 
 
 class ModelKVCache:
-    """For any other model: the replies to one prompt, which need no padding, with the model's own cache."""
+    """Uses the model's own cache, for the replies to one prompt, which need no padding. It suits any model."""
 
     def __init__(self, packed: PackedModel, prompt: Tokens, count: int) -> None:
         self._packed = packed
         self._cache: Cache | None = None
         self._unread = torch.tensor([prompt], device=packed.model.device)
         copies = self._unread.new_zeros(count)
-        self.first_logits, self._unread = self._read()[copies], self._unread[copies]
+        self.prefill_logits, self._unread = self._read()[copies], self._unread[copies]
         if self._cache is not None:
             self._cache.reorder_cache(copies)  # What beam search uses, so every kind of cache has it.
 
-    def advance(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
+    def decode(self, tokens: Mapping[int, int]) -> tuple[list[int], torch.Tensor]:
         # Not every kind of cache can drop a row, so finished replies get a filler.
         new = self._unread.new_tensor([[tokens.get(reply, 0)] for reply in range(len(self._unread))])
         self._unread = torch.cat([self._unread, new], dim=1) if self._cache is None else new
@@ -117,3 +103,6 @@ class ModelKVCache:
             output = self._packed(input_ids=self._unread, use_cache=True, **past)
         self._cache = getattr(output, "cache", None)
         return output.logits[:, -1]
+
+
+KVCache = SharedKVCache | ModelKVCache

@@ -1,22 +1,45 @@
-"""Puts the report together."""
+"""Puts the report together: its tables, its charts, and the rollouts of some tasks, grouped by route."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from tjpo_gym.agents.run.files import atomically, reading, writing
+from tjpo_gym.agents.run.run_folder import atomically, reading, writing
+from tjpo_gym.agents.run.stored_evaluation import StoredGroup, read_episodes
 from tjpo_gym.errors import InputError
+from tjpo_gym.metrics import evenly_spaced
+from tjpo_gym.records import Episode, Group
+from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page import charts
 from tjpo_gym.scripts.page.results import Estimate, Pool, pool, read_result
-from tjpo_gym.scripts.page.rollouts import tasks_to_show
 
 _SIGNATURE = b'<meta name="generator" content="tjpo-gym">'
+MOST_TASKS = 24
 
 
-def write_report(folders: Sequence[Path], out: Path) -> None:
+class Rollout(NamedTuple):
+    episode: Episode
+    wasted: int
+    sketch: dict[str, Any]
+
+
+class Route(NamedTuple):
+    number: int | None  # The same in every run. None for the failures.
+    rollouts: list[Rollout]
+
+
+class Task(NamedTuple):
+    title: str
+    most_varied: bool
+    routes: list[list[Route] | None]  # For each folder.
+
+
+def write_report(folders: Sequence[Path], out: Path) -> list[dict[str, StoredGroup]]:
+    """Write one HTML page that compares the folders, and return the episodes that were read for it."""
     if out.is_dir() or (out.exists() and not _is_report(out)):
         raise InputError(f"{out} exists and is no report; give --out the name of a new file.")
     pools = pool([read_result(folder) for folder in {folder.resolve(): folder for folder in folders}.values()])
@@ -25,6 +48,8 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     shown = [
         (index, one, next(r for r in one.results if r.figures)) for index, one in enumerate(pools) if one.evaluated
     ]
+
+    episodes = [read_episodes(result.folder) for _, _, result in shown]
 
     # Everything is escaped but the charts, in which matplotlib has escaped the labels.
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -38,12 +63,13 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         axes=[chart for name in descriptors if (chart := charts.descriptor_axes(pools, name))],
         breakdowns=_breakdowns(pools),
         shown=shown,
-        tasks=tasks_to_show([result.folder for _, _, result in shown]),
+        tasks=tasks_to_show(episodes),
     )
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     with atomically(out) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return episodes
 
 
 def _is_report(path: Path) -> bool:
@@ -68,7 +94,7 @@ def _columns(pools: Sequence[Pool], descriptors: Sequence[str]) -> dict[str, lis
 
 
 def _breakdowns(pools: Sequence[Pool]) -> dict[str, dict[str, list[tuple[Estimate, int] | None]]]:
-    """For each category, value and pool: the success, and the number of tasks."""
+    """Tabulate the success and the number of tasks, for each category, value and pool."""
     tables: dict[str, dict[str, list[tuple[Estimate, int] | None]]] = {}
     for index, one in enumerate(pools):
         for category, parts in (one.evaluated[0].get("by_category", {}) if one.evaluated else {}).items():
@@ -80,3 +106,40 @@ def _breakdowns(pools: Sequence[Pool]) -> dict[str, dict[str, list[tuple[Estimat
                 row = tables.setdefault(category, {}).setdefault(value, [None] * len(pools))
                 row[index] = (found := one.estimate(success)) and (found, part["tasks"])
     return tables
+
+
+def tasks_to_show(played: Sequence[dict[str, StoredGroup]]) -> list[Task]:
+    """Choose the tasks to show: half the most varied, and half evenly spaced, since those alone would flatter."""
+    varieties = [{task: variety(group) for task, (group, _) in groups.items()} for groups in played]
+    every = list(dict.fromkeys(task for found in varieties for task in found))
+    ids = [task for task in every if all(task in found for found in varieties)] or every
+    ranked = sorted(ids, key=lambda task: max(found.get(task, (0, 0)) for found in varieties), reverse=True)
+    varied = ranked[: MOST_TASKS // 2]
+    chosen = varied + evenly_spaced([task for task in ids if task not in varied], MOST_TASKS // 2)
+
+    tasks = []
+    for task in chosen:
+        numbers: dict[tuple[str, ...], int] = {}
+        routes = [_routes(*groups[task], numbers) if task in groups else None for groups in played]
+        tasks.append(Task(task, task in varied, routes))
+    return tasks
+
+
+def _routes(group: Group, sketches: Sequence[Any], numbers: dict[tuple[str, ...], int]) -> list[Route]:
+    by_route = defaultdict(list)
+    for episode, sketch in zip(group.episodes, sketches, strict=True):
+        route = commands_of(erase_loops(episode))
+        number = numbers.setdefault(route, len(numbers) + 1) if episode.success else None
+        by_route[number].append(Rollout(episode, len(episode.steps) - len(route), _drawable(sketch or {})))
+    return [Route(number, by_route[number]) for number in sorted(by_route, key=lambda number: (not number, number))]
+
+
+def _drawable(sketch: dict[str, Any]) -> dict[str, Any]:
+    """Add a path's points. Each return to a cell is moved a little, so that going back and forth shows."""
+    visits: dict[tuple[float, float], int] = defaultdict(int)
+    points = []
+    for row, column in sketch.get("path", ()):
+        shift = (0, 0.16, -0.16, 0.3, -0.3)[visits[row, column] % 5]
+        visits[row, column] += 1
+        points.append((round(column + 0.5 + shift, 2), round(row + 0.5 + shift, 2)))
+    return sketch | {"points": points}

@@ -98,7 +98,7 @@ def _margins(estimate: Estimate) -> list[list[float]]:
 
 @contextmanager
 def _chart(title: str, x_label: str, size: tuple[float, float] = _SIZE) -> Iterator[tuple[Axes, list[str]]]:
-    """Axes to draw on, and a list that holds the SVG afterwards."""
+    """Yield axes to draw on, and a list that holds the SVG afterwards."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The SVG keeps text as text, so only the browser needs the glyphs.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")

@@ -12,8 +12,7 @@ from scipy.stats import t as student
 
 from tjpo_gym.agents.config import FREE_TO_CHANGE
 from tjpo_gym.agents.run import run_folder
-from tjpo_gym.agents.run.files import reading
-from tjpo_gym.agents.run.logs import read_metrics
+from tjpo_gym.agents.run.monitor import read_metrics
 from tjpo_gym.agents.run.stored_evaluation import read_evaluation
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
@@ -50,7 +49,7 @@ class Pool:
         return [result.figures for result in self.results if result.figures]
 
     def estimate(self, value: Callable[[Any], Any], interval: Callable[[Any], Any] = lambda _: None) -> Estimate | None:
-        """The mean over seeds with its 95% t interval; for a single seed, its own `interval` over tasks."""
+        """Return the mean over seeds with its 95% t interval or, for a single seed, its own `interval` over tasks."""
         values = [found for figures in self.evaluated if (found := value(figures)) is not None]
         if not values:
             return None
@@ -74,10 +73,7 @@ def read_result(folder: Path) -> Result:
     if not is_run and not is_evaluated:
         raise InputError(f"{folder} is no folder from `tjpo train` or `tjpo eval`.")
     figures = read_evaluation(folder) if is_evaluated else {}
-    with reading(folder / run_folder.EVALUATION):
-        if is_evaluated and (missing := {"method", "tasks", "episodes", "success_ci", "diversity"} - set(figures)):
-            raise KeyError(min(missing))
-        training = run_folder.read_config(folder) if is_run else figures.get("training") or {}
+    training = run_folder.read_config(folder) if is_run else figures.get("training") or {}
     settings = {name: value for name, value in training.items() if name not in _UNTOLD and not name.startswith("eval_")}
     if not settings.get("diversity_weight"):
         settings = {name: value for name, value in settings.items() if name not in _OF_THE_CREDIT}
@@ -89,7 +85,7 @@ def read_result(folder: Path) -> Result:
 
 
 def pool(results: Sequence[Result]) -> list[Pool]:
-    """Each pool is labelled with its method, and the settings in which it differs from the first that has them."""
+    """Pool the results over seeds. A label has the method, and the settings that differ from the first pool's."""
     members: dict[tuple[str, int], list[Result]] = {}
     repeats: Counter[tuple[str, int | None]] = Counter()
     for result in results:

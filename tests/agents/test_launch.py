@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 from gymnasium.wrappers import TimeLimit
 
 from support import SOKOBAN, THREE_WAYS, Walk, play
-from tjpo_gym import Group
+from tjpo_gym import Group, GroupRunner
 from tjpo_gym.advantages import gigpo, grpo, tjpo
 from tjpo_gym.agents import TrainConfig, train
-from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.estimators import tjpo_terms
-from tjpo_gym.agents.run.stored_evaluation import read_groups
+from tjpo_gym.agents.agent import load_agent
+from tjpo_gym.agents.run.stored_evaluation import read_episodes
+from tjpo_gym.agents.trainer import advantage_terms
 from tjpo_gym.diversity import Determinantal
 from tjpo_gym.envs.sokoban.descriptors import Direction
 from tjpo_gym.metrics import summarize
@@ -46,6 +47,10 @@ def weights(folder):
 def metrics(folder):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+
+
+def read_groups(folder):
+    return [group for group, _ in read_episodes(folder).values()]
 
 
 def evaluation(folder):
@@ -236,11 +241,9 @@ def test_the_trainer_uses_the_public_estimators(run, changes, estimator):
 def test_the_credit_on_routes_and_among_successes(on_routes, among_successes):
     usual, bump, other, lost = "left left up up", "down left left up up", "up left left up", "right right"
     group = Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in (usual, usual, bump, other, lost)])
-    for episode in group.episodes:
-        episode.steps[-1].info["descriptors"] = {"direction": Direction()(episode)}
     changes = {"credit_on_routes": on_routes, "credit_among_successes": among_successes, "base_advantage": "grpo"}
     config = replace(SMALL, **changes)
-    credit = [steps[0] for steps in tjpo_terms(group, config, Environments(config, None, None))["diversity"]]
+    credit = [steps[0] for steps in advantage_terms(group, Direction(), config)["diversity"]]
     assert (credit[2] == pytest.approx(credit[0])) == on_routes
     assert (credit[4] == 0) == among_successes
     assert ("on routes" in config.method, "among successes" in config.method) == (on_routes, among_successes)
@@ -339,3 +342,14 @@ def test_tasks_from_make_env_are_not_held_out_by_a_split_that_cannot_act(run, ca
     figures = evaluation(run(make_env=lambda: TimeLimit(Choices(), 2), warm_start_steps=0, iterations=0, eval_tasks=1))
     assert (figures["held_out"], figures["split"]) == (False, None)
     assert "eval_split and eval_env_kwargs do not act" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["", "model", "checkpoints/iteration-000002"])
+def test_one_call_loads_a_runs_policy_with_its_prompt_and_decoding(run, part):
+    folder = run(eval_temperature=0.3, history=1, max_prompt_tokens=60)
+    agent, stored = load_agent(str(folder / part)), read_groups(folder)
+    make_env = partial(gymnasium.make, SOKOBAN, split="test", **SMALL.env_kwargs)
+    with GroupRunner(lambda: agent.wrap(make_env()), group_size=4) as runner:
+        played = runner.collect(agent.policy.sampler(), [group.task_id for group in stored])
+    ours, theirs = ([[s.action for s in e.steps] for g in groups for e in g.episodes] for groups in (played, stored))
+    assert ours == theirs

@@ -7,13 +7,14 @@ import torch
 
 from plain import ALIKE, COMMANDS, DEVICE, ppo_loss, random_policy, settings, take_gradient, watch_passes
 from tjpo_gym import Turn
+from tjpo_gym.agents import trainer
 from tjpo_gym.agents.agent import make_policy
-from tjpo_gym.agents.learner import Learner
 from tjpo_gym.agents.model.pretrained import load_pretrained
-from tjpo_gym.agents.optim.batches import MergedRow, backward_loss
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.optim.optimizer import Optimizer
+from tjpo_gym.agents.optim.optimizer import make_adam
 from tjpo_gym.agents.policy.base import Sample
+from tjpo_gym.agents.run.monitor import update_metrics
+from tjpo_gym.agents.trainer import kl_penalty, policy_loss, update_policy
 
 RECIPE = {"clip": 0.1, "dual_clip": 1.2, "kl_weight": 0.4, "entropy_weight": 0.3}
 
@@ -21,14 +22,14 @@ RECIPE = {"clip": 0.1, "dual_clip": 1.2, "kl_weight": 0.4, "entropy_weight": 0.3
 @pytest.fixture
 def gradients(monkeypatch):
     """The gradient of each update, before it is clipped."""
-    seen, step = [], Optimizer.step
+    seen, clip = [], trainer.clip_grad_norm_
 
-    def note(self, share, **checked):
-        if self._parameters[0].grad is not None:
-            seen.append(torch.cat([parameter.grad.flatten() for parameter in self._parameters]))
-        return step(self, share, **checked)
+    def note(parameters, limit):
+        if trained := [parameter for parameter in parameters if parameter.grad is not None]:
+            seen.append(torch.cat([parameter.grad.flatten() for parameter in trained]))
+        return clip(trained, limit)
 
-    monkeypatch.setattr(Optimizer, "step", note)
+    monkeypatch.setattr(trainer, "clip_grad_norm_", note)
     return seen
 
 
@@ -39,19 +40,26 @@ def sampled_steps(policy, free):
     turns = [Turn(p, {"admissible_actions": c}, np.random.default_rng(rng.integers(3))) for p, c in situations]
     samples = [reply.extra for reply in policy.sampler()(turns)]
     advantages = [0.0 if prompt == "Hm" else float(rng.normal()) for prompt, _ in situations]
-    rows = [(*s, x.choice.tokens, x.logprobs, a) for s, x, a in zip(situations, samples, advantages, strict=True)]
+    rows = [(*s, x.reply.tokens, x.logprobs, a) for s, x, a in zip(situations, samples, advantages, strict=True)]
     return list(zip(samples, advantages, strict=True)), rows
 
 
-def learner_of(policy, **changes):
-    return Learner(policy, settings(**changes), DataParallel(torch.device(DEVICE)))
+def learn(policy, steps, config=None, **changes):
+    """Makes one iteration's updates, and returns their metrics."""
+    config = config or settings(**changes)
+    reference, optimizer = (
+        policy.frozen_copy() if config.kl_weight else None,
+        make_adam(policy.model, config.learning_rate),
+    )
+    updates = update_policy(policy, reference, optimizer, steps, 0, config, DataParallel(torch.device(DEVICE)))
+    return update_metrics(updates, config)
 
 
 def check_against_plain_updates(make, config, gradients):
     """The second of two equal mini-batches is off-policy, so that clipping and KL act."""
     policy, plain, reference = make(), make(), make()
     steps, rows = sampled_steps(policy, config.replies == "free")
-    metrics = Learner(policy, config, DataParallel(torch.device(DEVICE))).learn(steps * 2)
+    metrics = learn(policy, steps * 2, config)
 
     losses = []
     for gradient in gradients:
@@ -61,7 +69,7 @@ def check_against_plain_updates(make, config, gradients):
         assert (gradient - take_gradient(plain.model)).norm() < 2e-4 * gradient.norm()
         if len(losses) == 1:
             stepped = make()
-            Learner(stepped, replace(config, updates=1), DataParallel(torch.device(DEVICE))).learn(steps)
+            learn(stepped, steps, replace(config, updates=1))
             del gradients[2:]
             plain.model.load_state_dict(stepped.model.state_dict())
     assert len(losses) == 2
@@ -110,7 +118,7 @@ def test_lora_with_checkpointing_gives_the_plain_gradient_and_keeps_its_start(sm
 @pytest.mark.parametrize("replies", ["constrained", "free"])
 def test_sampler_and_trainer_agree_before_the_first_update(architecture, temperature, replies):
     policy = random_policy(architecture, temperature=temperature, replies=replies, gradient_checkpointing=True)
-    metrics = learner_of(policy).learn([(sample, 1.0) for sample, _ in sampled_steps(policy, replies == "free")[0]])
+    metrics = learn(policy, [(sample, 1.0) for sample, _ in sampled_steps(policy, replies == "free")[0]])
     assert metrics["loss"] == pytest.approx(-1, abs=1e-5)
     assert metrics["sampler_gap"] < 1e-4
 
@@ -119,8 +127,8 @@ def test_a_sampler_that_is_far_off_is_reported_and_not_trusted(gradients):
     exact, off = random_policy(), random_policy()
     steps = sampled_steps(exact, False)[0]
     wrong = [(Sample(choice, tuple(value - 0.5 for value in values)), a) for (choice, values), a in steps]
-    learner_of(exact, updates=2).learn(steps)
-    assert learner_of(off, updates=2).learn(wrong)["sampler_gap"] == pytest.approx(0.5, abs=1e-4)
+    learn(exact, steps, updates=2)
+    assert learn(off, wrong, updates=2)["sampler_gap"] == pytest.approx(0.5, abs=1e-4)
     torch.testing.assert_close(gradients[:2], gradients[2:], atol=1e-4, rtol=0)
 
 
@@ -128,26 +136,49 @@ def test_a_sampler_that_is_far_off_is_reported_and_not_trusted(gradients):
 def test_bf16_keeps_fp32_weights_and_gives_nearly_the_same_gradient(architecture, gradients):
     low = random_policy(architecture, replies="free", precision="bf16", gradient_checkpointing=True)
     steps = sampled_steps(low, True)[0]
-    assert learner_of(low).learn(steps)["clip_fraction"] == 0
-    assert 1e-4 < learner_of(random_policy(architecture, replies="free")).learn(steps)["sampler_gap"] < 0.2
+    assert learn(low, steps)["clip_fraction"] == 0
+    assert 1e-4 < learn(random_policy(architecture, replies="free"), steps)["sampler_gap"] < 0.2
     assert {parameter.dtype for parameter in low.model.parameters()} == {torch.float32}
     assert torch.cosine_similarity(*gradients, dim=0) > 0.98
 
 
 @pytest.mark.parametrize("excess", [5.0, 200.0])
 def test_a_token_that_has_become_very_unlikely_cannot_take_over_the_update(excess):
-    policy, config = random_policy(), settings(kl_weight=1.0)
-    choice, old = sampled_steps(policy, False)[0][0][0]
-    row = MergedRow(choice, old, reference=[value + excess for value in old], count=1)
-    assert backward_loss(policy, [row], config, tokens=len(old), on_policy=True)["loss"] == pytest.approx(10)
-    assert take_gradient(policy.model).norm() == 0
+    logprobs = torch.tensor([-excess - 1], requires_grad=True)
+    (penalty,) = kl_penalty(logprobs, torch.tensor([-1.0]))
+    assert (penalty.item(), torch.autograd.grad(penalty, logprobs)[0].item()) == (10, 0)
+
+
+def test_the_clipped_loss_and_the_importance_weight_by_hand():
+    old, ratios = torch.full((4,), -2.0), torch.tensor([0.5, 1.1, 1.5, 4.0])
+    advantages, config = torch.tensor([[2.0] * 4, [-1.0] * 4]), settings(clip=0.2, dual_clip=3.0)
+    expected = torch.tensor([[-1.0, -2.2, -2.4, -2.4], [0.8, 1.1, 1.5, 3.0]])
+    sampler = old - torch.tensor([1.0, 0.5, 1.5, 9.0]).log()
+    torch.testing.assert_close(policy_loss(old + ratios.log(), old, sampler, advantages, config), expected)
+    weighted = policy_loss(old + ratios.log(), old, sampler, advantages, replace(config, importance_cap=2.0))
+    torch.testing.assert_close(weighted, expected * torch.tensor([1.0, 0.5, 1.5, 2.0]))
+
+
+def test_the_importance_weight_acts_in_every_update(gradients):
+    steps = sampled_steps(random_policy(), False)[0]
+    too_sure = [(Sample(reply, tuple(value + np.log(2) for value in values)), a) for (reply, values), a in steps]
+    learn(random_policy(), steps, updates=2, learning_rate=1e-9)
+    learn(random_policy(), too_sure, updates=2, learning_rate=1e-9, importance_cap=2.0)
+    torch.testing.assert_close([gradient / 2 for gradient in gradients[:2]], gradients[2:], atol=1e-4, rtol=0)
+
+
+def test_the_reference_is_a_model_of_its_own_that_shares_only_frozen_weights(small_model):
+    policy = make_policy(*load_pretrained(small_model, lora_rank=2), settings())
+    pairs = zip(policy.model.parameters(), policy.frozen_copy().model.parameters(), strict=True)
+    kinds = {(ours.requires_grad, theirs.requires_grad, ours.data_ptr() == theirs.data_ptr()) for ours, theirs in pairs}
+    assert kinds == {(True, False, False), (False, False, True)}
 
 
 def test_a_batch_of_ties_costs_nothing():
     policy = random_policy()
     steps = [(sample, 0.0) for sample, _ in sampled_steps(policy, False)[0]]
     shapes, before = watch_passes(policy.model), deepcopy(policy.model.state_dict())
-    metrics = learner_of(policy).learn(steps)
+    metrics = learn(policy, steps)
     assert (metrics["loss"], metrics["merged_rows"], metrics["sampler_gap"], shapes) == (0, 0, None, [])
     torch.testing.assert_close(policy.model.state_dict(), before, atol=0, rtol=0)
 
@@ -156,5 +187,5 @@ def test_a_batch_of_ties_costs_nothing():
 def test_there_is_no_pass_for_old_log_probabilities_and_none_for_an_unused_reference(changes, passes):
     policy = random_policy()
     steps, shapes = sampled_steps(policy, False)[0], watch_passes(policy.model)
-    learner_of(policy, **changes).learn(steps)
+    learn(policy, steps, **changes)
     assert (len(steps), len(shapes)) == (36, passes)

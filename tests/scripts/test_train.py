@@ -50,6 +50,7 @@ def test_the_installed_command_finds_an_environment_in_the_current_folder():
     assert "64 episodes of 8 held-out tasks" in subprocess.check_output(command, text=True)
 
 
+@pytest.mark.slow
 def test_the_alfworld_recipe_runs_scaled_down_with_a_real_model(homes, pretrained_name):
     small = "--iterations 1 --groups 1 --group-size 3 --max-reply-tokens 8 --eval-tasks 1 --eval-rollouts 1"
     game = f"--env-kwargs data_dir={homes} max_steps=2 --minibatch-size 3 --eval-split valid_unseen"

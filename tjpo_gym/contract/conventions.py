@@ -20,12 +20,12 @@ _CHANGEABLE = (list, dict, set, np.ndarray)
 
 
 def format_reply(command: str) -> str:
-    """The shortest reply from which `ParseAction` takes `command`."""
+    """Return the shortest reply from which `ParseAction` takes `command`."""
     return f"{ACTION_START}{command}{ACTION_END}"
 
 
 def command_in(reply: str) -> str:
-    """The last complete action outside of thoughts, or nothing."""
+    """Return a reply's last complete action outside of thoughts, or the empty string."""
     # Plain splitting takes linear time on any reply, which a lazy regular expression does not.
     *with_thoughts, rest = reply.split("</think>")
     if with_thoughts and "<think>" not in with_thoughts[0]:  # A chat template may open the thought for the model.
@@ -56,7 +56,7 @@ def max_steps_of(env: gymnasium.Env) -> int:
 
 
 def snapshot(info: Info) -> Info:
-    """A copy that stays as it is when the environment refills its dict, or a list or an array in it."""
+    """Copy `info`, so that it stays as it is when the environment refills its dict, or a list or an array in it."""
     return {
         key: deepcopy(value) if isinstance(value, _CHANGEABLE) and key not in WRAPPERS_KEYS else value
         for key, value in info.items()
@@ -72,7 +72,7 @@ def sketch_of(sketch: Callable[[Episode], Any], episode: Episode) -> dict[str, A
 
 
 def raw_observation(observation: Any, info: Info) -> Any:
-    """The environment's own observation, also where `HistoryPrompt` has made a prompt of it."""
+    """Return the environment's own observation, also where `HistoryPrompt` has made a prompt of it."""
     return info.get("raw_observation", observation)
 
 
@@ -93,12 +93,12 @@ def require_task(task_id: str, first_observation: Any, info: Info) -> None:
 
 
 def is_success(reward: float, terminated: bool, info: Info) -> bool:
-    """Whether a step wins: by `info["is_success"]`, or else by ending the episode with a positive reward."""
+    """Say whether a step wins: by `info["is_success"]`, or else by ending the episode with a positive reward."""
     return _flag(info, "is_success", terminated and reward > 0)
 
 
 def is_valid(info: Info) -> bool:
-    """Whether the environment accepted the last command."""
+    """Say whether the environment accepted the last command."""
     return _flag(info, "action_valid", True)
 
 
@@ -111,7 +111,7 @@ def _flag(info: Info, key: str, default: bool) -> bool:
 
 
 def listed_actions(info: Info) -> tuple[str, ...]:
-    """The admissible actions, or none where the environment lists none, as it may at the end of an episode."""
+    """Return the admissible actions, or none where the environment lists none, as it may when an episode ends."""
     commands = info.get("admissible_actions")
     return () if commands is None else tuple(commands)
 
@@ -126,7 +126,7 @@ def admissible_actions(info: Info) -> tuple[str, ...]:
 
 
 def as_text(value: Any) -> str:
-    """Text that tells values apart, and can be read where the value is text or a whole number."""
+    """Turn a value into text that tells it from others, and that can be read if it is text or a whole number."""
     if type(value) is str:
         return value
     value = value.item() if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 else value
@@ -134,7 +134,7 @@ def as_text(value: Any) -> str:
 
 
 def as_the_environment_saw(episode: Episode) -> Episode:
-    """With its own observations and commands, in place of prompts and replies. Unparsed replies never reached it."""
+    """Put the environment's own observations and commands in place of prompts and replies, and drop unparsed ones."""
     steps = [
         Step(raw_observation(step.observation, step.info), step.command, step.reward, step.info)
         for step in episode.steps

@@ -24,7 +24,7 @@ Examples = Callable[[], Sequence[Episode]]  # Played only if they are needed.
 def find_descriptors(
     own: Mapping[str, Any], probe: Callable[[], Sequence[Group]], name: str | None
 ) -> tuple[str, dict[str, Descriptor]]:
-    """The name of the chosen descriptor, and that one together with the environment's `own`."""
+    """Return the name of the chosen descriptor, and a dict of that one and the environment's `own`."""
     examples = cache(lambda: [episode for group in probe() for episode in group.episodes])
     found = {key: _as_descriptor(key, value, examples) for key, value in own.items()}
     name = name or next(iter(found), None) or _default_template(examples())
@@ -41,7 +41,7 @@ def own_descriptors(env: gymnasium.Env) -> dict[str, Any]:
 
 
 def _default_template(examples: Sequence[Episode]) -> str:
-    """Whole commands, unless there are so many that only their verbs can say how a task was approached."""
+    """Choose whole commands, unless there are so many that only their verbs can say how a task was approached."""
     many_commands = len(_commonest(Commands(), examples)) > _MOST_NAMED_AXES
     return "verbs" if many_commands and len(_commonest(Verbs(), examples)) > 2 else "commands"
 

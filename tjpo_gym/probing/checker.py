@@ -22,15 +22,14 @@ from tjpo_gym.contract.conventions import (
     task_of,
 )
 from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
-from tjpo_gym.descriptors import Descriptor
+from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.errors import InputError
-from tjpo_gym.metrics import describe_all, is_tied, summarize
+from tjpo_gym.metrics import is_tied, summarize
 from tjpo_gym.probing import probe
 from tjpo_gym.records import Episode, Group, Info, Reply, decision_points
-from tjpo_gym.rollout.local_pool import EnvFactory, LocalEnvPool
+from tjpo_gym.rollout.local_pool import EnvFactory, LocalEnvPool, StepContext
 from tjpo_gym.rollout.players import ExpertAdvice
 from tjpo_gym.rollout.runner import GroupRunner
-from tjpo_gym.rollout.step_context import StepContext
 
 # For each optional item: what happens without it.
 _INFO_ITEMS = {
@@ -57,7 +56,7 @@ class Finding(NamedTuple):
 
 
 def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Finding]:
-    """An exception in the environment or the descriptor passes through, with its task and step."""
+    """Check an environment and a descriptor. An exception in either passes through, with its task and step."""
     for precondition in (_interface, _first_observations):
         yield (finding := precondition(make_env))
         if finding.level == "FAIL":
@@ -79,7 +78,7 @@ def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Findi
 
 
 def _evaluate(env: gymnasium.Env, groups: Sequence[Group], descriptors: Mapping[str, Descriptor]) -> None:
-    """Raises what would otherwise show only at the end of a run."""
+    """Raise what would otherwise show only at the end of a run."""
     for name, descriptor in descriptors.items():
         describe_all(name, descriptor, groups[0].episodes)
     summarize(groups, {}, categories=optional_attribute(env, "categories", ()))
@@ -89,17 +88,17 @@ def _evaluate(env: gymnasium.Env, groups: Sequence[Group], descriptors: Mapping[
 
 def _interface(make_env: EnvFactory) -> Finding:
     with make_env() as env:
-        with (place := StepContext({"seed": 0})):
+        with (context := StepContext({"seed": 0})):
             start: Any = env.reset(seed=0) if _takes_options(env) else None
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
             fix = "write reset(self, *, seed=None, options=None), and return the observation and a dict"
             return Finding("FAIL", "reset() is not as in Gymnasium", fix)
-        place.start = observation, info = start
-        place.advance(action := probe.random_command(env.action_space, info, np.random.default_rng(0)))
+        context.start = observation, info = start
+        context.advance(action := probe.random_command(env.action_space, info, np.random.default_rng(0)))
         if not isinstance(observation, str) or not isinstance(action, str):
             kinds = f"observations are {type(observation).__name__} and actions are {type(action).__name__}"
             return Finding("FAIL", kinds, "make both strings, since a language model reads and writes them")
-        with place:
+        with context:
             step: Any = env.step(action)
     if not (
         isinstance(step, tuple) and len(step) == 5 and isinstance(step[1], SupportsFloat) and isinstance(step[4], dict)
@@ -179,7 +178,7 @@ def _expert(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
 
 
 def _replay(make_env: EnvFactory, groups: Sequence[Group]) -> Finding:
-    """The episodes were played side by side. Played again alone on one copy, they show shared and stale state."""
+    """Play the episodes again, one by one on a single copy, which shows state that is shared or stale."""
     with closing(LocalEnvPool(lambda: probe.limited(make_env()))) as pool:
         for seed, episode in (
             (seed, e) for seed, group in zip(probe.SEEDS, groups, strict=True) for e in group.episodes
@@ -216,7 +215,7 @@ def _leaves(info: Mapping[str, Any], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _form(value: Any) -> str:
-    """What Gymnasium's vector environments take from the first value, and force on the others."""
+    """Name a value's type and shape, which Gymnasium's vector environments force on all later ones."""
     if isinstance(value, np.ndarray):
         return f"an array of {value.dtype} and shape {value.shape}"
     if isinstance(value, Real | np.bool_):

@@ -20,7 +20,7 @@ SEEDS = tuple(derive_seed("probe", index) for index in range(TASKS))
 
 
 def random_groups(make_env: EnvFactory, *, max_envs: int = ROLLOUTS, **runner_options: Any) -> list[Group]:
-    """The same in every run, so that the axes which they give a template are too."""
+    """Play a few groups at random. They are the same in every run, and so are the axes that they give a template."""
     with make_env() as env:
         player = partial(_random_replies, deepcopy(env.action_space))
     with GroupRunner(lambda: limited(make_env()), group_size=ROLLOUTS, max_envs=max_envs, **runner_options) as runner:

@@ -1,28 +1,62 @@
-"""A host keeps many environments, and calls them in batches."""
+"""A pool of environments in this process, whose errors name the task and the step."""
 
 import math
+import reprlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
 
 import gymnasium
 
-from tjpo_gym.contract.conventions import is_success, is_valid
-from tjpo_gym.errors import InputError
-from tjpo_gym.rollout.step_context import StepContext
+from tjpo_gym.contract.conventions import is_success, is_valid, task_of
+from tjpo_gym.errors import InputError, WorkerError
+from tjpo_gym.records import Info
 
 EnvFactory = Callable[[], gymnasium.Env]
 Method = Literal["reset", "step"]
-Calls = dict[int, Any]  # By member: the keyword arguments of a reset, or an action.
+Calls = dict[int, Any]  # By the environment's index: the keyword arguments of a reset, or an action.
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
+
+
+class StepContext:
+    """The task and step that an environment is at. As a context, it adds them to any exception."""
+
+    def __init__(self, reset_arguments: dict[str, Any], start: tuple[Any, Info] | None = None, step: int = 0) -> None:
+        self._reset_arguments, self.start = reset_arguments, start
+        self._step, self._action = step, None
+
+    def advance(self, action: Any) -> None:
+        self._step, self._action = self._step + 1, action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, SystemExit):  # With the status 0, it would pass for the end of a run.
+            raise WorkerError(f"the environment called exit({error.code!r}) {self}.") from error
+        if type(error) is InputError:  # The command shows only its message.
+            error.args = (f"{error} This happened {self}.",)
+        elif isinstance(error, Exception):
+            error.add_note(f"This happened {self}.")
+
+    def __str__(self) -> str:
+        reset = f"reset({', '.join(f'{name}={value!r}' for name, value in self._reset_arguments.items())})"
+        if self.start is None:
+            return f"at step 0 of the task that {reset} starts"
+        task = f"task {_SHORT.repr(task_of(*self.start))}, which {reset} starts"
+        action = "" if self._action is None else f", on the action {_SHORT.repr(self._action)}"
+        return f"at step {self._step} of {task}{action}"
 
 
 class LocalEnvPool:
-    """Makes each member on first use, so that a large batch costs nothing until it is filled."""
+    """Holds numbered environments, and opens each on first use, so that a large batch costs nothing until filled."""
 
     def __init__(self, make_env: EnvFactory, announce: Callable[[object], None] = lambda _: None) -> None:
         self._make_env, self._announce = make_env, announce
         self._envs: dict[int, gymnasium.Env] = {}
-        self._places: dict[int, StepContext] = {}
+        self._contexts: dict[int, StepContext] = {}
 
     def send(self, method: Method, calls: Calls) -> None:
         self._request = method, calls
@@ -30,28 +64,28 @@ class LocalEnvPool:
     def receive(self) -> dict[int, tuple]:
         method, calls = self._request
         call = self.step if method == "step" else self.reset
-        return {member: call(member, argument) for member, argument in calls.items()}
+        return {index: call(index, argument) for index, argument in calls.items()}
 
     def close(self) -> None:
         with ExitStack() as closing:  # One that fails to close does not keep the others open.
             while self._envs:
                 closing.callback(self._close_one, self._envs.popitem()[1])
 
-    def reset(self, member: int, arguments: dict[str, Any]) -> tuple:
-        place = self._places[member] = StepContext(arguments)
-        self._announce(place)
-        with place:
-            if member not in self._envs:
-                self._envs[member] = self._make_new()
-            place.start = observation, info = self._envs[member].reset(**arguments)
+    def reset(self, index: int, arguments: dict[str, Any]) -> tuple:
+        context = self._contexts[index] = StepContext(arguments)
+        self._announce(context)
+        with context:
+            if index not in self._envs:
+                self._envs[index] = self._make_new()
+            context.start = observation, info = self._envs[index].reset(**arguments)
         return observation, info
 
-    def step(self, member: int, action: Any) -> tuple:
-        place = self._places[member]
-        place.advance(action)
-        self._announce(place)
-        with place:
-            result = self._envs[member].step(action)
+    def step(self, index: int, action: Any) -> tuple:
+        context = self._contexts[index]
+        context.advance(action)
+        self._announce(context)
+        with context:
+            result = self._envs[index].step(action)
             if not math.isfinite(result[1]):
                 raise InputError(f"a reward must be finite; the environment gave {result[1]}.")
             is_success(float(result[1]), result[2], result[4]), is_valid(result[4])  # Here, a wrong flag gets its step.

@@ -1,6 +1,7 @@
 """Plays groups of episodes in lockstep."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
@@ -10,9 +11,8 @@ from tjpo_gym.contract.conventions import is_success, require_task, state_of, ta
 from tjpo_gym.errors import InputError, require_integer, require_positive
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
-from tjpo_gym.rollout.local_pool import EnvFactory
-from tjpo_gym.rollout.step_context import StepContext
-from tjpo_gym.rollout.vector import LockstepVectorEnv
+from tjpo_gym.rollout.local_pool import EnvFactory, StepContext
+from tjpo_gym.rollout.vector import VectorEnv
 
 Task = int | str  # A seed for `reset`, or a task id.
 Result = TypeVar("Result")
@@ -48,15 +48,14 @@ class GroupRunner:
         require_integer("max_groups", max_groups, 1)
         if max_envs is not None:
             require_integer("max_envs", max_envs, 1)
-        self._make_env = make_env
+        self._make_envs = partial(VectorEnv, make_env, group_size=group_size, workers=workers, timeout=timeout)
         self._group_size = group_size
-        self._workers, self._timeout = workers, timeout
         most = min(max_groups * group_size, max_envs or max_groups * group_size)
         self._num_envs = most // group_size * group_size or most
-        self._envs: LockstepVectorEnv | None = None
+        self._envs: VectorEnv | None = None
 
     def collect(self, policy: Policy, tasks: Iterable[Task], *, seed: int = 0) -> list[Group]:
-        """One group for each task, in order. A task is a seed for `reset` (an integer) or a task id (a string).
+        """Play a group for each task, in order. A task is a seed for `reset` (an integer) or a task id (a string).
 
         An episode's random stream depends only on `seed`, the task and the rollout's number.
         """
@@ -89,52 +88,41 @@ class GroupRunner:
     def _play(
         self, policy: Policy, rollouts: Sequence[tuple[Task, int]], seed: int, first_starts: dict[Task, tuple[str, str]]
     ) -> list[Episode]:
-        if self._envs is None:
-            self._envs = LockstepVectorEnv(
-                self._make_env,
-                num_envs=self._num_envs,
-                group_size=self._group_size,
-                workers=self._workers,
-                timeout=self._timeout,
-            )
-        resets = [_reset_arguments(task, seed) for task, _ in rollouts]
+        envs = self._envs = self._envs or self._make_envs()
+        resets = {i: _reset_arguments(task, seed) for i, (task, _) in enumerate(rollouts)}
         rngs = [np.random.default_rng([derive_seed("policy", seed, task), rollout]) for task, rollout in rollouts]
-        observations, infos = self._envs.reset(options={"members": resets})
-        starts = list(zip(observations, infos["member"], strict=True))
-        for (task, rollout), start in zip(rollouts, starts, strict=False):
+        starts = envs.call("reset", resets)
+        for i, (task, rollout) in enumerate(rollouts):
             if rollout == 0:
-                first_starts[task] = task_of(*start), state_of(*start)
-            _check_start(task, start, first_starts[task])
+                first_starts[task] = task_of(*starts[i]), state_of(*starts[i])
+            _check_start(task, starts[i], first_starts[task])
 
-        steps: list[list[Step]] = [[] for _ in resets]
+        steps: list[list[Step]] = [[] for _ in rollouts]
         episodes: dict[int, Episode] = {}
-        playing = list(range(len(resets)))
-        while playing:
-            turns = [Turn(observations[m], infos["member"][m], rngs[m]) for m in playing]
+        turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in resets}  # Of the unfinished episodes.
+        while turns:
             try:
-                replies = policy(turns)
+                replies = policy(list(turns.values()))
             except Exception as error:
                 culprit = vars(error).pop("turn", None)
-                member = next((m for m, turn in zip(playing, turns, strict=True) if turn is culprit), playing[0])
-                place = StepContext(resets[member], starts[member], len(steps[member]) + 1)
+                i = next((i for i, turn in turns.items() if turn is culprit), min(turns))
+                context = StepContext(resets[i], starts[i], len(steps[i]) + 1)
                 if culprit is None:
-                    error.add_note(f"The policy was given {len(turns)} turns, the first of them {place}.")
+                    error.add_note(f"The policy was given {len(turns)} turns, the first of them {context}.")
                     raise
-                with place:
+                with context:
                     raise
-            _check_replies(replies, len(playing))
-            actions: list[str | None] = [None] * self._envs.num_envs
-            for member, reply in zip(playing, replies, strict=True):
-                actions[member] = reply.text
-            observations, rewards, terminated, truncated, infos = self._envs.step(actions)
-            for member, reply in zip(playing, replies, strict=True):
-                reward, info = float(rewards[member]), infos["member"][member]
-                steps[member].append(Step(observations[member], reply.text, reward, info, extra=reply.extra))
-                if terminated[member] or truncated[member]:
-                    success = is_success(reward, terminated[member], info)
-                    episodes[member] = Episode(task_of(*starts[member]), *starts[member], tuple(steps[member]), success)
-            playing = [member for member in playing if member not in episodes]
-        return [episodes[member] for member in range(len(rollouts))]
+            _check_replies(replies, len(turns))
+            reply_of = dict(zip(turns, replies, strict=True))
+            for i, result in envs.call("step", {i: reply.text for i, reply in reply_of.items()}).items():
+                observation, reward, terminated, truncated, info = result
+                steps[i].append(Step(observation, reply_of[i].text, float(reward), info, extra=reply_of[i].extra))
+                turns[i] = Turn(observation, info, rngs[i])
+                if terminated or truncated:
+                    success = is_success(float(reward), terminated, info)
+                    episodes[i] = Episode(task_of(*starts[i]), starts[i][0], starts[i][1], tuple(steps[i]), success)
+                    del turns[i]
+        return [episodes[i] for i in resets]
 
 
 def map_turns(function: Callable[[Turn], Result], turns: Sequence[Turn]) -> list[Result]:
@@ -171,7 +159,7 @@ def _reset_arguments(task: Task, seed: int) -> dict[str, Any]:
 
 
 def _check_start(task: Task, start: tuple[Any, Info], first_start: tuple[str, str]) -> None:
-    """Advantages compare a group's episodes, which means nothing unless they all began alike."""
+    """Refuse a group whose episodes begin differently, since advantages compare them."""
     if (task_of(*start), state_of(*start)) != first_start:
         raise InputError(
             f"the copies of the environment started differently for task {task!r}; "

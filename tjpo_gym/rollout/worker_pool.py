@@ -1,4 +1,4 @@
-"""A host of environments in a process of its own."""
+"""A pool of environments in a worker process, which is watched for a hang or a death."""
 
 import contextlib
 import multiprocessing
@@ -20,7 +20,7 @@ _PLACE_BYTES = 4096
 
 
 class Heartbeat:
-    """Where a worker is, and since when. In shared memory, the parent can read it when the worker cannot say."""
+    """Records in shared memory which step a worker is in and since when, for the parent to read if it hangs."""
 
     def __init__(self) -> None:
         self._place, self._time = multiprocessing.RawArray("c", _PLACE_BYTES), multiprocessing.RawValue("d")
@@ -103,7 +103,7 @@ def _serve(make_env: EnvFactory, pipe: Connection, heartbeat: Heartbeat) -> None
 
 
 def _exit_with_the_parent() -> None:
-    """Even in the middle of a step. A forked worker holds both ends of its pipe, so that would never tell it."""
+    """End this worker when its parent ends. A forked worker holds both ends of its pipe, so that never tells it."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     wait([parent.sentinel])
@@ -111,7 +111,7 @@ def _exit_with_the_parent() -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """The error with its traceback as text, since a traceback cannot be pickled and some errors cannot either."""
+    """Make an error that can be pickled, with its traceback as text."""
     note = "In the environment worker:\n" + "".join(traceback.format_exception(error))
     try:
         portable = pickle.loads(pickle.dumps(error))

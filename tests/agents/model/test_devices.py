@@ -28,8 +28,8 @@ def test_the_device_is_the_best_one_present_unless_another_is_named(monkeypatch,
     ("where", "advice"),
     [
         ("model.pretrained._load_whole", "loading the model; choose a smaller --model"),
-        ("sampling.engine.SharedKVCache", "sampling; lower --decode-batch-size"),
-        ("learner.backward_loss", "updating; lower --token-budget"),
+        ("sampling.local_engine.SharedKVCache", "sampling; lower --decode-batch-size"),
+        ("trainer.micro_batches", "updating; lower --token-budget"),
     ],
 )
 def test_running_out_of_memory_names_the_flag_to_lower(monkeypatch, small_model, tmp_path, where, advice):

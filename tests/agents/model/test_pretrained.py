@@ -15,8 +15,8 @@ from tjpo_gym import Turn
 from tjpo_gym.agents import train
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model.pretrained import checkpoint_layers, load_pretrained
-from tjpo_gym.agents.policy.base import Decoding
 from tjpo_gym.agents.policy.prompts import PromptEncoder
+from tjpo_gym.agents.sampling.engine import Decoding
 
 TOKENS = torch.tensor([[5, 6, 7]])
 
@@ -151,7 +151,7 @@ def test_a_real_model_reads_a_cell_as_a_token_and_scores_as_the_plain_loop(pretr
         for prompt, (choice, logprobs) in zip(prompts, samples, strict=True):
             expected = [logprob.item() for logprob, _ in token_scores(policy, prompt, commands, choice.tokens)]
             assert logprobs == pytest.approx(expected, abs=1e-3)
-        for indices, logprobs, _ in policy.score([sample.choice for sample in samples]):
+        for indices, logprobs, _ in policy.score([sample.reply for sample in samples]):
             assert logprobs.tolist() == pytest.approx([v for i in indices for v in samples[i].logprobs], abs=1e-3)
 
 
@@ -212,6 +212,6 @@ def test_cudnn_attention_is_off_in_every_call_and_back_on_after(monkeypatch):
 def test_temperature_zero_takes_the_likeliest_token(replies):
     policy, commands = random_policy(replies=replies), COMMANDS if replies == "constrained" else None
     turns = [Turn("Hm", {"admissible_actions": commands}, np.random.default_rng(seed)) for seed in range(20)]
-    (tokens,) = {reply.extra.choice.tokens for reply in policy.decoded_with(Decoding(temperature=0)).sampler()(turns)}
+    (tokens,) = {reply.extra.reply.tokens for reply in policy.decoded_with(Decoding(temperature=0)).sampler()(turns)}
     cold = policy.decoded_with(Decoding(temperature=1e-4))
     assert min(logprob.item() for logprob, _ in token_scores(cold, "Hm", commands, tokens)) > -1e-3

@@ -12,10 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tjpo_gym.agents import TrainConfig, train
-from tjpo_gym.agents.learner import Learner
+from tjpo_gym.agents import TrainConfig, train, trainer
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.optim.optimizer import Optimizer
+
+pytestmark = pytest.mark.slow
 
 
 def first_steps_only(group):
@@ -43,35 +43,32 @@ def play_all_cases(folder):
     if size > 1:  # torchrun's usual store would listen on every interface.
         torch.distributed.init_process_group("gloo", (folder / "rendezvous").as_uri(), world_size=size, rank=rank)
     assert DataParallel(torch.device("cpu")).size == size
-    step, add_up = Optimizer.step, DataParallel.all_reduce_gradients
+    all_reduce = DataParallel.all_reduce_gradients
     for name, (changes, advantage) in CASES.items():
         seen = {"gradients": [], "had_rows": []}
 
-        def noting_step(self, *share, seen=seen, **loss):
-            seen["gradients"].append([p.grad if p.grad is None else p.grad.clone() for p in self._parameters])
-            return step(self, *share, **loss)
-
-        def noting_add_up(self, model, seen=seen):
+        def noting(self, model, seen=seen):
             seen["had_rows"].append(next(model.parameters()).grad is not None)
-            add_up(self, model)
+            all_reduce(self, model)
+            seen["gradients"].append([p.grad if p.grad is None else p.grad.clone() for p in model.parameters()])
 
-        Optimizer.step, DataParallel.all_reduce_gradients = noting_step, noting_add_up
+        DataParallel.all_reduce_gradients = noting
         train(TrainConfig(out=folder / name, device="cpu", **SMALL | GAME | changes), advantage=advantage)
         torch.save(seen, folder / f"{name}-{rank}.pt")
-    Optimizer.step, DataParallel.all_reduce_gradients = step, add_up
+    DataParallel.all_reduce_gradients = all_reduce
     stop_and_resume(TrainConfig(out=folder / "resumed", device="cpu", resume=True, **SMALL | GAME | RECIPE))
 
 
 def stop_and_resume(config):
     """Every process gets SIGTERM in its first iteration, as from torchrun."""
-    learn = Learner.learn
+    learn = trainer.update_policy
 
-    def signalled(self, steps):
-        Learner.learn = learn
+    def signalled(*arguments):
+        trainer.update_policy = learn
         signal.raise_signal(signal.SIGTERM)
-        return learn(self, steps)
+        return learn(*arguments)
 
-    Learner.learn = signalled
+    trainer.update_policy = signalled
     with pytest.raises(KeyboardInterrupt):
         train(config)
     train(config)

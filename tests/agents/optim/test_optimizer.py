@@ -1,39 +1,53 @@
 import pytest
 import torch
 
-from tjpo_gym.agents.optim.optimizer import Optimizer
+from plain import settings
+from support import SOKOBAN
+from tjpo_gym.agents import train, trainer
+from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam
 
 
-def test_the_learning_rate_rises_and_then_falls():
-    optimizer = Optimizer(torch.nn.Linear(1, 1), learning_rate=2, updates=100, max_grad_norm=1)
-    rates = [optimizer.step()["learning_rate"] for _ in range(100)]
-    assert [rates[index] for index in (0, 1, 50, 99)] == pytest.approx([0.4, 0.8, 1, 0.02])
+def rates(optimizer, count, **schedule):
+    scheduler, found = lr_schedule(optimizer, **schedule), []
+    for _ in range(count):
+        found.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return found
 
 
-def test_the_schedule_follows_the_run_however_many_updates_share_a_round():
-    optimizer = Optimizer(torch.nn.Linear(1, 1), learning_rate=2, updates=10, max_grad_norm=1)
-    rates = [optimizer.step(1 / count)["learning_rate"] for count in (1, 4, 2) for _ in range(count)]
-    assert rates == pytest.approx([2, 1.8, 1.75, 1.7, 1.65, 1.6, 1.5])
+@pytest.fixture
+def adam():
+    return make_adam(torch.nn.Linear(1, 1), 2)
 
 
-def test_without_a_number_of_updates_the_rate_is_constant():
-    optimizer = Optimizer(torch.nn.Linear(1, 1), learning_rate=2, updates=None, max_grad_norm=1)
-    assert {optimizer.step()["learning_rate"] for _ in range(5)} == {2}
+def test_the_learning_rate_warms_up_and_then_decays(adam):
+    found = rates(adam, 100, total=100, done=0)
+    assert [found[index] for index in (0, 1, 50, 99)] == pytest.approx([0.4, 0.8, 1, 0.02])
 
 
-def test_a_gradient_that_is_not_finite_is_never_applied():
-    model = torch.nn.Linear(1, 1)
-    weight = model.weight.item()
-    model(torch.tensor([float("inf")])).backward()
-    with pytest.raises(FloatingPointError, match="not applied"):
-        Optimizer(model, learning_rate=1, updates=1, max_grad_norm=1).step()
-    assert model.weight.item() == weight
+def test_the_schedule_follows_the_run_however_many_updates_an_iteration_has(adam):
+    found = [rate for done, n in enumerate((1, 4, 2)) for rate in rates(adam, n, total=10, done=done, stride=1 / n)]
+    assert found == pytest.approx([2, 1.8, 1.75, 1.7, 1.65, 1.6, 1.5])
 
 
-def test_nor_is_the_finite_gradient_of_a_loss_that_is_not():
-    model = torch.nn.Linear(1, 1)
-    weight = model.weight.item()
-    model(torch.ones(1)).backward()
-    with pytest.raises(FloatingPointError, match="not applied"):
-        Optimizer(model, learning_rate=1, updates=1, max_grad_norm=1).step(loss=float("inf"))
-    assert model.weight.item() == weight
+def test_without_a_total_the_rate_is_constant(adam):
+    assert set(rates(adam, 5, total=None, done=3)) == {2}
+
+
+@pytest.mark.parametrize("spoil", [lambda loss: loss * float("inf"), lambda loss: loss + float("inf")])
+@pytest.mark.parametrize(("warm_start", "iteration", "advice"), [(1, 0, "first update"), (0, 1, "lower the learning")])
+def test_a_loss_or_gradient_that_is_not_finite_is_never_applied(
+    tmp_path, monkeypatch, spoil, warm_start, iteration, advice
+):
+    loss, step, applied = trainer.policy_loss, torch.optim.Adam.step, []
+
+    def spoiled(*arguments):
+        return spoil(loss(*arguments)) if len(applied) == warm_start + iteration else loss(*arguments)
+
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: applied.append(step(self)))
+    monkeypatch.setattr(trainer, "policy_loss", spoiled)
+    small = {"warm_start_tasks": 4, "warm_start_steps": warm_start, "tiny_layers": 1, "groups": 2, "eval_tasks": 1}
+    with pytest.raises(FloatingPointError, match=f"not applied; .*{advice}"):
+        train(settings(env=SOKOBAN, model=None, prompt="{observation}", out=tmp_path, **small))
+    assert len(applied) == warm_start + iteration

@@ -7,8 +7,8 @@ from scipy.stats import chisquare
 
 from plain import ALIKE, ARCHITECTURES, COMMANDS, PROMPTS, random_policy, take_gradient, token_scores, watch_passes
 from tjpo_gym import Turn
-from tjpo_gym.agents.policy.base import Decoding
-from tjpo_gym.agents.policy.trie import Trie
+from tjpo_gym.agents.policy.constrained import Trie
+from tjpo_gym.agents.sampling.engine import Decoding
 
 
 def turns(prompt, count=1, commands=COMMANDS):

@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import numpy as np
@@ -19,9 +20,9 @@ from plain import (
 )
 from tjpo_gym import Turn
 from tjpo_gym.agents.agent import make_policy
-from tjpo_gym.agents.policy.base import Decoding
 from tjpo_gym.agents.policy.free_text import FreeTextReply
-from tjpo_gym.agents.sampling.engine import Completion, LocalEngine, Request
+from tjpo_gym.agents.sampling.engine import Decoding, Request, seed_of
+from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.contract.conventions import command_in
 
 
@@ -30,18 +31,14 @@ def turns(prompts, count=1):
 
 
 def engine_of(policy, batch_size=64):
-    return LocalEngine(policy.packed, policy.decoding, max_tokens=6, batch_size=batch_size)
+    return LocalEngine(policy.packed, policy.tokenizer, batch_size=batch_size)
 
 
-class Recital:
-    """An engine that says a text for as long as it is let."""
-
-    def __init__(self, tokens):
-        self.tokens = tokens
-
-    def complete(self, requests):
-        ends = (n for n in range(1, len(self.tokens)) if requests[0].is_complete(self.tokens[:n]))
-        return [Completion(tuple(self.tokens[: next(ends, None)]), ())]
+def reciting(policy, tokens):
+    """A sampler whose engine says these tokens for as long as it is let."""
+    policy.max_reply_tokens, engine, left = len(tokens), engine_of(policy), iter(tokens)
+    engine.draw = lambda logprobs, _: torch.tensor([next(left)], device=logprobs.device)
+    return policy.sampler(engine)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -52,12 +49,12 @@ def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining)
     for prompts in (ALIKE[:1], ALIKE, PROMPTS):  # What they have in common shrinks to nothing.
         cases = [(prompt, seed, 1 + (5 * seed + len(prompt)) % 7) for prompt in prompts for seed in range(3)]
         requests = [
-            Request(policy.encode(prompt), np.random.default_rng(seed), lambda tokens, n=length: len(tokens) == n)
+            Request(policy.encode(prompt), seed_of(np.random.default_rng(seed)), decoding, length)
             for prompt, seed, length in cases
         ]
         for (prompt, seed, length), (tokens, logprobs) in zip(cases, engine.complete(requests), strict=True):
             rng = np.random.default_rng(seed)
-            assert len(tokens) == min(length, 6)
+            assert len(tokens) == length
             for index, token in enumerate(tokens):
                 plain = next_logits(policy, prompt, tokens[:index]).detach().log_softmax(dim=0)
                 assert logprobs[index] == pytest.approx(plain[token].item(), abs=1e-4)
@@ -94,7 +91,7 @@ def test_tokens_come_from_the_whole_distribution_whatever_the_checkpoint_prefers
     model.generation_config.update(do_sample=True, top_k=5, temperature=0.1, repetition_penalty=3.0)
     policy = make_policy(model, tokenizer, settings(replies="free", max_reply_tokens=1, decode_batch_size=9000))
     policy = policy.decoded_with(Decoding(temperature=3))
-    counts = Counter(reply.extra.choice.tokens[0] for reply in policy.sampler()(turns(["Hm"], 9000)))
+    counts = Counter(reply.extra.reply.tokens[0] for reply in policy.sampler()(turns(["Hm"], 9000)))
     expected = next_logits(policy, "Hm", ()).detach().double().softmax(dim=0).cpu().numpy()
     assert len(counts) > 250
     assert chisquare([counts[token] for token in range(len(expected))], 9000 * expected).pvalue > 0.001
@@ -103,8 +100,7 @@ def test_tokens_come_from_the_whole_distribution_whatever_the_checkpoint_prefers
 def test_a_prompt_is_run_once_and_finished_replies_are_dropped():
     policy = random_policy(replies="free")
     shapes, prompt = watch_passes(policy.model), policy.encode(PROMPTS[0])
-    rng = np.random.default_rng(0)
-    engine_of(policy).complete([Request(prompt, rng, lambda tokens, n=n: len(tokens) == n) for n in (2, 1, 4, 2)])
+    engine_of(policy).complete([Request(prompt, 0, Decoding(), n) for n in (2, 1, 4, 2)])
     assert shapes == [(1, len(prompt)), (3, 1), (1, 1), (1, 1)]
 
 
@@ -127,13 +123,13 @@ def test_replies_share_their_prompt_in_the_update_and_logits_are_made_only_for_t
 )
 def test_a_reply_ends_with_its_first_action_outside_a_thought(prompt, said, rest):
     policy = random_policy(replies="free")
-    (reply,) = policy.sampler(Recital(policy.tokenizer.encode(said + rest)))(turns([prompt]))
+    (reply,) = reciting(policy, policy.tokenizer.encode(said + rest))(turns([prompt]))
     assert reply.text == "<think>" * ("<think>" in prompt) + said
 
 
 def test_a_thought_that_the_template_opened_must_be_closed_before_an_action_counts():
     policy = random_policy(replies="free")
-    (reply,) = policy.sampler(Recital(policy.tokenizer.encode("Or <action>go</action>? No")))(turns(["Hm <think>"]))
+    (reply,) = reciting(policy, policy.tokenizer.encode("Or <action>go</action>? No"))(turns(["Hm <think>"]))
     assert command_in(reply.text) == ""
     assert (
         policy.tokenizer.decode(policy.tokenize_reply("Hm <think>", (), "go").tokens) == "</think><action>go</action>"
@@ -148,8 +144,8 @@ def test_any_end_token_ends_a_reply_and_is_trained_but_not_said(end):
     policy = make_policy(model, tokenizer, settings(replies="free"))
     # Spelled letter by letter, which the tokenizer would not do.
     tokens = [*tokenizer.convert_tokens_to_ids([*"look"]), tokenizer.convert_tokens_to_ids(end)]
-    (reply,) = policy.sampler(Recital([*tokens, 5, 5]))(turns(["Hm"]))
-    assert (reply.text, reply.extra.choice.tokens) == ("look", tuple(tokens))
+    (reply,) = reciting(policy, [*tokens, 5, 5])(turns(["Hm"]))
+    assert (reply.text, reply.extra.reply.tokens) == ("look", tuple(tokens))
 
 
 def test_a_broken_model_is_not_sampled():
@@ -164,3 +160,19 @@ def test_a_prompt_must_leave_room_for_the_reply():
         random_policy("gpt2-eager", replies="free", max_reply_tokens=1024)
     with pytest.raises(ValueError, match="takes 25 tokens without any history, and only 24"):
         random_policy("gpt2-eager", replies="free", max_reply_tokens=1000).sampler()(turns([" desk" * 25]))
+
+
+def test_requests_cross_as_json_and_an_episodes_turns_use_fresh_random_numbers():
+    policy, rng = random_policy(replies="free"), np.random.default_rng(0)
+
+    class Remote:
+        def complete(self, requests):
+            received = [
+                Request(tuple(p), seed, Decoding(*d), *rest) for p, seed, d, *rest in json.loads(json.dumps(requests))
+            ]
+            return engine_of(policy).complete(received)
+
+    replies = [policy.sampler(Remote())([Turn("Hm", {}, rng)])[0] for _ in range(2)]
+    assert replies[0] == policy.sampler()(turns(["Hm"]))[0] != replies[1]
+    used = sum(len(reply.extra.logprobs) for reply in replies)
+    assert rng.random() == np.random.default_rng(0).random(used + 1)[-1]

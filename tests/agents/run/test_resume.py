@@ -10,11 +10,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tjpo_gym.agents import TrainConfig, train
-from tjpo_gym.agents.learner import Learner
+from tjpo_gym.agents import TrainConfig, train, trainer, warm_start
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.optim.optimizer import Optimizer
-from tjpo_gym.agents.run import checkpoint, logs
+from tjpo_gym.agents.run import checkpoints, monitor
 from tjpo_gym.errors import InputError
 
 SMALL = TrainConfig(
@@ -41,7 +39,7 @@ SMALL = TrainConfig(
 def outcome(folder):
     figures = json.loads((folder / "eval.json").read_bytes()) | {"model": None}
     lines = [
-        {name: value for name, value in line.items() if "second" not in name} for line in logs.read_metrics(folder)
+        {name: value for name, value in line.items() if "second" not in name} for line in monitor.read_metrics(folder)
     ]
     files = [*(folder / "model").glob("*.safetensors"), folder / "episodes.jsonl", folder / "transcripts.txt"]
     return figures, lines, [path.read_bytes() for path in files]
@@ -86,11 +84,11 @@ def send(number):
     ("owner", "method", "call", "number", "newest"),
     [
         (DataParallel, "__init__", 1, signal.SIGINT, None),
-        (Optimizer, "step", 7, signal.SIGTERM, "warm-start-000007"),
+        (warm_start, "require_finite_update", 7, signal.SIGTERM, "warm-start-000007"),
         (DataParallel, "collect", 1, signal.SIGINT, "warm-start-000025"),
         (DataParallel, "collect", 3, signal.SIGTERM, "iteration-000001"),
-        (Learner, "learn", 3, signal.SIGINT, "iteration-000003"),
-        (checkpoint, "_sum", 8, signal.SIGTERM, "iteration-000000"),
+        (trainer, "update_policy", 3, signal.SIGINT, "iteration-000003"),
+        (checkpoints, "_sum", 8, signal.SIGTERM, "iteration-000000"),
         (DataParallel, "collect", 7, signal.SIGHUP, "iteration-000005"),
     ],
 )
@@ -103,7 +101,7 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(
     with pytest.raises(KeyboardInterrupt) as stop:
         train(replace(SMALL, out=tmp_path))
     assert stop.value.signal_number == number
-    assert [path.name for path in checkpoint.oldest_first(tmp_path / "checkpoints")][-1:] == [newest] * bool(newest)
+    assert [path.name for path in checkpoints.oldest_first(tmp_path / "checkpoints")][-1:] == [newest] * bool(newest)
     assert outcome(resume(tmp_path)) == unbroken
     assert saved_in(tmp_path) == ["iteration-000004", "iteration-000005"]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -121,7 +119,7 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(
 def test_a_pretrained_model_resumes_with_its_adapter_and_its_reference(tmp_path, small_model, before_call, changes):
     config = replace(SMALL, model=small_model, iterations=3, eval_every=0, **changes)
     expected = outcome(train(replace(config, out=tmp_path / "unbroken")))
-    before_call(Learner, "learn", 2, send(signal.SIGINT))
+    before_call(trainer, "update_policy", 2, send(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(replace(config, out=tmp_path / "broken"))
     assert outcome(resume(tmp_path / "broken", config)) == expected
@@ -136,7 +134,7 @@ def test_the_global_generators_go_on_where_they_were(tmp_path, before_call):
         return train(replace(SMALL, out=tmp_path / name), advantage=noisy)
 
     expected = outcome(start("unbroken"))
-    before_call(Learner, "learn", 2, send(signal.SIGINT))
+    before_call(trainer, "update_policy", 2, send(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         start("broken")
     with pytest.raises(InputError, match="same make_env and advantage"):
@@ -146,6 +144,7 @@ def test_the_global_generators_go_on_where_they_were(tmp_path, before_call):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
     config, rng = replace(SMALL, iterations=60, eval_every=0, checkpoint_every=1), random.Random(0)
     expected, folder, kills = outcome(train(replace(config, out=tmp_path / "unbroken"))), tmp_path / "killed", 0
@@ -178,7 +177,7 @@ def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
 @pytest.fixture
 def stopped(tmp_path, before_call):
     """A run with checkpoints after two and three iterations."""
-    before_call(Learner, "learn", 3, send(signal.SIGINT))
+    before_call(trainer, "update_policy", 3, send(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         train(replace(SMALL, out=tmp_path))
     return tmp_path
@@ -218,12 +217,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stopped, unbroken):
 
 def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unbroken, before_call):
     before_call(DataParallel, "collect", 3, lambda: 1 / 0)
-    before_call(logs, "append_transcript", 5, lambda: 1 / 0)
+    before_call(monitor, "append_transcript", 5, lambda: 1 / 0)
     for newest in ("iteration-000001", "iteration-000002"):
         with pytest.raises(ZeroDivisionError):
             resume(tmp_path)
         assert saved_in(tmp_path)[-1] == newest
-    assert len(logs.read_metrics(tmp_path)) == 3
+    assert len(monitor.read_metrics(tmp_path)) == 3
     assert outcome(resume(tmp_path)) == unbroken
 
 
@@ -231,7 +230,7 @@ def test_an_error_in_a_periodic_evaluation_loses_no_iteration(tmp_path, unbroken
     before_call(DataParallel, "collect", 7, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path, replace(SMALL, checkpoint_every=100))
-    assert (saved_in(tmp_path)[-1], len(logs.read_metrics(tmp_path))) == ("iteration-000005", 5)
+    assert (saved_in(tmp_path)[-1], len(monitor.read_metrics(tmp_path))) == ("iteration-000005", 5)
     assert outcome(resume(tmp_path)) == unbroken
 
 
@@ -257,7 +256,7 @@ def test_without_its_checkpoints_a_run_is_not_resumed_and_keeps_its_metrics(stop
     shutil.rmtree(stopped / "checkpoints")
     with pytest.raises(InputError, match="no checkpoint to go on from"):
         resume(stopped)
-    assert len(logs.read_metrics(stopped)) == 3
+    assert len(monitor.read_metrics(stopped)) == 3
 
 
 def test_a_finished_run_that_is_extended_equals_a_longer_one(tmp_path, before_call):
@@ -279,7 +278,7 @@ def test_a_second_run_cannot_enter_the_folder(tmp_path, unbroken, before_call):
         tried.append(True)
 
     tried = []
-    before_call(Learner, "learn", 2, intrude)
+    before_call(trainer, "update_policy", 2, intrude)
     assert (outcome(train(replace(SMALL, out=tmp_path))), tried) == (unbroken, [True])
 
 

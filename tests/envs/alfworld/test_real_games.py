@@ -7,7 +7,7 @@ from alfworld_differential import WORDINGS, compare, rules, sample_games
 from alfworld_expert import play_split
 from households import ALFWORLD, needs_stock_engine
 from tjpo_gym.envs.alfworld.games import read_game
-from tjpo_gym.envs.alfworld.wording import recognize
+from tjpo_gym.envs.alfworld.grammar import recognize
 from tjpo_gym.wrappers import Constraint, Disruption
 
 DATA = os.environ.get("TJPO_GYM_TEST_GAMES")
@@ -22,6 +22,7 @@ def test_the_expert_wins_the_playable_games(split, count):
     assert won >= 0.99 * played > 100
 
 
+@pytest.mark.slow
 @needs_stock_engine
 @pytest.mark.parametrize("index", [0, 4, 8, 9, 13, 17])  # One game of each type, two from each split.
 def test_the_engines_agree(index):

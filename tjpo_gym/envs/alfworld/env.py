@@ -8,9 +8,9 @@ import gymnasium
 
 from tjpo_gym.envs.alfworld import games
 from tjpo_gym.envs.alfworld.descriptors import ActionTypes, Locations
-from tjpo_gym.envs.alfworld.engine import Engine
 from tjpo_gym.envs.alfworld.expert import Expert, read_errand
 from tjpo_gym.envs.alfworld.fast_engine import FastEngine
+from tjpo_gym.envs.alfworld.games import Engine
 from tjpo_gym.envs.alfworld.interventions import cases_of
 from tjpo_gym.envs.alfworld.notebook import Notebook
 from tjpo_gym.envs.alfworld.textworld_engine import TextWorldEngine
@@ -93,16 +93,16 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         return self._view.observation, reward, self._won, truncated, self._info(action_valid=valid)
 
     def expert_action(self) -> str:
-        """The next command of a player who searches the likely places in a random order."""
+        """Return the next command of a player who searches the likely places in a random order."""
         return Expert(read_errand(self._file), self._notes, self._view.commands, self.np_random).command()
 
     def intervention_cases(self) -> list[InterventionCase]:
-        """For each game whose target can be fetched from two types of receptacle, a case without each type."""
+        """List two cases for each game whose target is in two types of receptacle: one without each type."""
         return [case for task in self.task_ids for case in cases_of(task, games.game_file(self._folder, task))]
 
     @staticmethod
     def sketch(episode: Episode) -> dict[str, Any]:
-        """The places that were gone to, each with what was done there."""
+        """List, for the report, the places that were gone to, each with what was done there."""
         stops: list[list[str]] = []
         for step in episode.steps:
             verb = step.command.partition(" ")[0]

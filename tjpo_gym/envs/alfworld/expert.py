@@ -116,7 +116,7 @@ class Expert:
         return f"go to {notes.next_to_search()[kinds[self._rng.choice(len(kinds), p=odds / odds.sum())]]}"
 
     def _pile(self) -> str | None:
-        """Where a task for several things has one already, since they must all end in the same place."""
+        """Find the place that already has one of a task's several things, since they must all end there."""
         errand = self._errand
         places = [place for place in self._whereabouts(errand.thing).values() if kind_of(place) == errand.destination]
         return places[0] if places and errand.wanted > 1 else None
@@ -138,7 +138,7 @@ class Expert:
         return [place for place in self._notes.places if kind_of(place) == kind] or self._notes.places
 
     def _nearest(self, places: list[str]) -> str:
-        """One within reach, or else the last. A random one would be no other strategy, only harder to imitate."""
+        """Choose a place within reach, or else the last. A random one would only be harder to imitate."""
         return ([place for place in places if place in self._notes.here] or places)[-1]
 
     def _any(self, options: Sequence[str]) -> str:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tjpo_gym.envs.alfworld.engine import View
-from tjpo_gym.envs.alfworld.games import GameFile, damaged, read_game
+from tjpo_gym.envs.alfworld.games import GameFile, View, damaged, read_game
 from tjpo_gym.envs.alfworld.goal import Goal, read_conditions
+from tjpo_gym.envs.alfworld.grammar import Wording, recognize
 from tjpo_gym.envs.alfworld.household import Household
 from tjpo_gym.envs.alfworld.pddl import MalformedError, UnknownError, parse_problem
-from tjpo_gym.envs.alfworld.wording import Wording, recognize
 from tjpo_gym.errors import InputError
 
 Move = tuple[Callable[..., str], *tuple[str, ...]]  # A method that makes the move and words it, and its arguments.
@@ -157,7 +156,7 @@ class FastEngine:
         return f"You are carrying: a {self._held}." if self._held else "You are not carrying anything."
 
     def _look(self, in_sight: Sequence[str] = ()) -> str:
-        """From the middle of the room, only the introduction lists the places; the command sees nothing."""
+        """Describe the player's view. From the middle of the room, only the introduction lists the places."""
         here = [place for place, location in self._house.location_of.items() if location == self._location]
         if not here:
             return f"You are in the middle of a room. Looking quickly around you, you see {_some(in_sight)}."

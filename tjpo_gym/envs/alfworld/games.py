@@ -1,13 +1,15 @@
-"""Finds and reads the game files that `alfworld-download` gives."""
+"""Finds and reads the game files that `alfworld-download` gives, and says what an engine that plays them offers."""
 
 import json
 import logging
 import os
 from collections import Counter
+from collections.abc import Set
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from tjpo_gym.envs.alfworld.pddl import Fact
 from tjpo_gym.errors import InputError
 
 SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
@@ -38,7 +40,7 @@ class Listing(NamedTuple):
 
 
 class GameFile(NamedTuple):
-    """The key of every cache of games, so that a file that is edited or restored is read again."""
+    """A game's file and its time of change. Caches use it as their key, so that an edited file is read again."""
 
     path: Path
     modified: int
@@ -62,7 +64,7 @@ def task_type_of(task_id: str) -> str:
 
 
 def list_games(folder: Path, task_types: tuple[str, ...] | None) -> Listing:
-    """Skips what alfworld skips. Every file is read, so that a damaged one shows now and not hours into a run."""
+    """List the games that alfworld would play. Every file is read, so that a damaged one shows at once."""
     return _list_games(folder, task_types, folder.stat().st_mtime_ns)
 
 
@@ -114,3 +116,20 @@ def _reason_to_skip(folder: Path, task_id: str) -> str | None:
     if not os.path.lexists(path):
         return "no_game_file"
     return None if read_game(path).get("solvable") else "not_solvable"
+
+
+class View(NamedTuple):
+    """The game after a start or a command."""
+
+    observation: str
+    commands: tuple[str, ...]  # Sorted.
+    won: bool
+    changes: Set[Fact]  # The facts that have come or gone since the start.
+
+
+class Engine(Protocol):
+    def start(self, file: GameFile) -> View: ...
+
+    def step(self, command: str) -> View: ...
+
+    def close(self) -> None: ...

@@ -79,7 +79,7 @@ def _constants(conditions: Conditions) -> set[str]:
 
 
 def _extended(bindings: list[Binding], words: Fact, candidates: Iterable[Fact]) -> list[Binding]:
-    """Each binding, with each of the candidate values for `words` that agrees with it."""
+    """Extend each binding by each of the candidate values for `words` that agrees with it."""
     if not bindings:
         return []
     bound = [word for word in words if word in bindings[0]]

@@ -1,11 +1,13 @@
-"""Reads a TextWorld grammar, which says how each action is typed and what the game answers."""
+"""Reads a game's TextWorld grammar, and recognises the domains and grammars that the fast engine plays exactly."""
 
 import json
 import re
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from tjpo_gym.envs.alfworld.pddl import UnknownError
+from tjpo_gym.envs.alfworld.pddl import UnknownError, parse
+from tjpo_gym.hashing import fingerprint
 
 _MAX_TEXT = 100_000  # The longest real text has about 1,200 characters, with its rules written out.
 _PART = re.compile(
@@ -60,7 +62,7 @@ class Grammar:
         return expanded
 
     def _expand_symbol(self, name: str) -> str:
-        """The first alternative that applies is taken, so none after an unconditional one counts."""
+        """Write a rule out. The first alternative that applies is taken, so none after an unconditional one counts."""
         text = ""
         for rule in self._rules[name]:
             if not (condition := "".join(rule.get("condition", "").split())):
@@ -74,3 +76,83 @@ def _read_rules(block: str) -> dict[str, Any]:
         return {**json.loads(_COMMENT_LINE.sub("", block))}
     except (ValueError, TypeError, RecursionError) as error:
         raise UnknownError(f"its grammar has rules that are no JSON object ({error})") from error
+
+
+class Phrases(NamedTuple):
+    """Format strings for the texts in which ALFWorld's releases differ."""
+
+    arrival: str
+    put_command: str
+    put_feedback: str
+    help: str | None
+
+
+class Wording(NamedTuple):
+    task: str
+    phrases: Phrases
+    washing_types: tuple[str, ...]  # The receptacle types at which things are cleaned.
+
+
+# By fingerprint, without comments, layout and the help action: the downloads' domain, and the alfworld package's.
+KNOWN_DOMAINS = {
+    "0d8505540e09f1cb": ("sinktype", "sinkbasintype"),
+    "4e0aaf32db86d74e": ("sinkbasintype",),
+}
+# The fingerprint of all that a grammar can say, but for the task and the phrases.
+KNOWN_TEXTS = {"d090cd35b85a941c"}
+
+# The expert and the descriptors read commands, so these are not free.
+_PUT_COMMANDS = {"put {o} in/on {r}": "put {thing} in/on {place}", "move {o} to {r}": "move {thing} to {place}"}
+_HELP_ACTION = parse("(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))")
+_TASK = re.compile(r'(?<=Your task is to: )(?:[^"\\\n]|\\.)*')
+# TextWorld's grammar gives these a meaning, so text with one of them is not printed as it stands.
+_MARKUP = re.compile(r'[;|"<>\[\]#{}\t]|^\s*//', re.MULTILINE)
+
+
+def recognize(domain: str, grammar: str) -> Wording:
+    task = _TASK.search(grammar)
+    if task is None:
+        raise UnknownError("its grammar has no task sentence")
+    try:
+        sentence = _phrase(json.loads(f'"{task[0]}"'), {})
+    except json.JSONDecodeError as error:
+        raise UnknownError(f"its grammar has the broken text {task[0]!r}") from error
+    return Wording(sentence, *_recognize_rules(domain, f"{grammar[: task.start()]}TASK{grammar[task.end() :]}"))
+
+
+@lru_cache(maxsize=8)  # The games of a download all have the same rules.
+def _recognize_rules(domain: str, source: str) -> tuple[Phrases, tuple[str, ...]]:
+    sections = parse(domain)
+    washing_types = KNOWN_DOMAINS.get(fingerprint([section for section in sections if section != _HELP_ACTION]))
+    if washing_types is None:
+        raise UnknownError("its domain is not one of ALFWorld's own")
+    phrases, texts = read_texts(Grammar(source), [section[1] for section in sections if section[:1] == [":action"]])
+    if fingerprint(texts) not in KNOWN_TEXTS:
+        raise UnknownError("its grammar is not one of ALFWorld's own")
+    return phrases, washing_types
+
+
+def read_texts(grammar: Grammar, action_names: Sequence[str]) -> tuple[Phrases, dict[str, Any]]:
+    """Return the phrases, and everything else that a game with these actions can say."""
+    actions = {name: grammar.action(name) for name in action_names}
+    go, put, help_action = actions.pop("gotolocation"), actions.pop("putobject"), actions.pop("help", None)
+    description = actions["examinereceptacle"].feedback
+    if put.template not in _PUT_COMMANDS or (help_action and help_action.template != "help"):
+        raise UnknownError("its grammar has commands that are not ALFWorld's own")
+    phrases = Phrases(
+        _phrase(go.feedback.removesuffix(description), {"{r.name}": "{place}", "{lend.name}": "{location}"}),
+        _PUT_COMMANDS[put.template],
+        _phrase(put.feedback, {"{o.name}": "{thing}", "{r.name}": "{place}"}),
+        _phrase(help_action.feedback, {}) if help_action else None,
+    )
+    symbols = ("intro", "list_empty", "list_separator", "list_last_separator")
+    texts = {symbol: grammar.expand(f"#{symbol}#") for symbol in symbols}
+    return phrases, texts | actions | {"gotolocation": (go.template, go.feedback.endswith(description))}
+
+
+def _phrase(text: str, fields: Mapping[str, str]) -> str:
+    """Turn a text with no markup but `fields` into a format string."""
+    parts = re.split(r"(\{[\w.]+\})", text)
+    if any(_MARKUP.search(part) for part in parts if part not in fields):
+        raise UnknownError(f"its grammar has markup in the text {text[:200]!r}")
+    return "".join(fields.get(part, part) for part in parts)

@@ -68,7 +68,7 @@ class Household:
 
 
 def player_names(sorted_ids: Iterable[str]) -> dict[str, str]:
-    """ALFWorld counts each kind of thing down, so that the last id of a kind is number 1."""
+    """Give each id the name that a player sees. ALFWorld counts down, so the last id of a kind is number 1."""
     names: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for id_ in reversed(list(sorted_ids)):

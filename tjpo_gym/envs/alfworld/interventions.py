@@ -21,7 +21,7 @@ _MOST_EXTRA_ACTIONS = 2
 
 @lru_cache(maxsize=4096)
 def cases_of(task_id: str, file: GameFile) -> tuple[InterventionCase, ...]:
-    """A case for each of the two types, or none. Of several pairs, the one whose plans are most alike in length."""
+    """Return a game's two cases, or none. Of several pairs, the one whose plans are most alike in length is taken."""
     house, errand = load_game(file).household, read_errand(file)
     sources = defaultdict(list)
     for thing, place in house.arguments["inreceptacle"]:
@@ -50,14 +50,14 @@ def cases_of(task_id: str, file: GameFile) -> tuple[InterventionCase, ...]:
 
 
 def _stands_apart(kind: str, house: Household) -> bool:
-    """Whether only `go to` one of its own receptacles brings this type within reach."""
+    """Say whether only `go to` one of its own receptacles brings this type within reach."""
     spots = {spot for place, spot in house.location_of.items() if kind_of(place) == kind}
     others = {spot for place, spot in house.location_of.items() if kind_of(place) != kind}
     return spots.isdisjoint(others | {house.entrance})
 
 
 def _play(file: GameFile, sources: dict[str, str]) -> Plan | None:
-    """The commands of an expert who is told where these things and any lamp are, if it wins with just those things."""
+    """Return the commands of an expert who is told where these things and any lamp are, if it wins with just those."""
     engine, errand, house = FastEngine(), read_errand(file), load_game(file).household
     view = engine.start(file)
     notes, rng, plan = Notebook(view.observation, view.commands), np.random.default_rng(0), list[str]()

@@ -50,7 +50,7 @@ class Notebook:
                     self.seen.setdefault(thing, place)
 
     def next_to_search(self) -> dict[str, str]:
-        """For each kind of place, the unsearched one with the highest number that is not within reach."""
+        """Find, for each kind of place, the unsearched one with the highest number that is not within reach."""
         places: dict[str, str] = {}
         for place in self.unsearched:
             if place not in self.here:
@@ -58,7 +58,7 @@ class Notebook:
         return places
 
     def __str__(self) -> str:
-        """A few dozen words. Of all the things that were seen, they keep those that the task names."""
+        """Write the notes in a few dozen words. Of the things that were seen, they keep those that the task names."""
         seen = [
             f"{thing} {'here ' * (place in self.here)}at {self._starred(place)}"
             for thing, place in self.seen.items()
@@ -76,7 +76,7 @@ class Notebook:
         return kind_of(name) in self._task_words
 
     def _starred(self, name: str) -> str:
-        """A tiny model takes long to learn that two words are the same, so the task's own are marked."""
+        """Mark a name that is in the task, since a tiny model takes long to learn that two words are the same."""
         return f"* {name}" if self._in_task(name) else name
 
 

@@ -26,7 +26,7 @@ class Problem(NamedTuple):
 
 
 def parse(text: str) -> Expression:
-    """The one expression that `text` holds, in lower case as PDDL ignores case."""
+    """Read the one expression that `text` holds, in lower case, as PDDL ignores case."""
     current: Expression = []
     enclosing: list[Expression] = []
     for word in _COMMENT.sub("", text).lower().replace("(", " ( ").replace(")", " ) ").split():
@@ -59,7 +59,7 @@ def parse_problem(text: str) -> Problem:
 
 
 def typed_names(words: Expression) -> dict[str, str]:
-    """`a b - x c` gives a and b the type x, and c PDDL's default type."""
+    """Read declarations. `a b - x c` gives a and b the type x, and c PDDL's default type."""
     if not all(isinstance(word, str) for word in words):
         raise UnknownError("it declares a name with a compound type")
     types: dict[str, str] = {}

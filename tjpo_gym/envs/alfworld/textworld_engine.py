@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tjpo_gym.envs.alfworld.engine import View
-from tjpo_gym.envs.alfworld.games import GameFile, damaged, read_game
+from tjpo_gym.envs.alfworld.games import GameFile, View, damaged, read_game
 from tjpo_gym.envs.alfworld.household import CHANGING
 from tjpo_gym.envs.alfworld.pddl import Fact
 from tjpo_gym.errors import InputError

@@ -41,19 +41,19 @@ def xsb_rows(level: Level) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def observation_text(level: Level, outer_wall: bool) -> str:
-    """Spaces part the cells, or a pretrained tokenizer would merge runs such as `####` into one token."""
+    """Draw the board for a model. Spaces part the cells, or a tokenizer would merge runs such as `####`."""
     rows = xsb_rows(level) if outer_wall else [row[1:-1] for row in xsb_rows(level)[1:-1]]
     return "\n".join(" ".join(row.translate(_OBSERVATION_SYMBOLS)) for row in rows)
 
 
 @lru_cache(maxsize=4096)
 def board_id(level: Level) -> str:
-    """XSB on one line, with `|` between rows and `-` for floor."""
+    """Write the board as XSB on one line, with `|` between rows and `-` for floor."""
     return "|".join(xsb_rows(level)).replace(" ", "-")
 
 
 def level_from_id(text: str) -> Level | None:
-    """The inverse of `board_id`, or None if `text` is no board with a player and as many boxes as targets."""
+    """Undo `board_id`, or return None if `text` is no board with a player and as many boxes as targets."""
     rows = text.split("|")
 
     def cells(symbols: str) -> frozenset[Cell]:

@@ -8,10 +8,9 @@ import gymnasium
 
 from tjpo_gym.envs.sokoban import drawing
 from tjpo_gym.envs.sokoban.descriptors import Direction, spatial
-from tjpo_gym.envs.sokoban.levels import LevelSource
+from tjpo_gym.envs.sokoban.levels import FileLevels, GeneratedLevels, LevelSource
 from tjpo_gym.envs.sokoban.rules import MOVES, Level, read_move
 from tjpo_gym.envs.sokoban.solver import MAX_POSITIONS, solve
-from tjpo_gym.envs.sokoban.tasks import FileLevels, GeneratedLevels
 from tjpo_gym.errors import require_choice, require_integer
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.spaces import String
@@ -117,7 +116,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
         return observation, reward, solved, not solved and self._steps >= self.max_steps, info
 
     def expert_action(self) -> str:
-        """A random one of the moves that begin a shortest solution; any move if the solver finds none."""
+        """Draw one of the moves that begin a shortest solution, or any move if the solver finds none."""
         position = self._level.position
         if not self._expert_gave_up and (self._plan is None or position not in self._plan.best_moves):
             self._plan = solve(self._level, MAX_POSITIONS)
@@ -127,7 +126,7 @@ class SokobanEnv(gymnasium.Env[str, str]):
 
     @staticmethod
     def sketch(episode: Episode) -> dict[str, Any]:
-        """The board at the start, and the cells on which the player stood."""
+        """Give, for the report, the board at the start and the cells on which the player stood."""
         infos = [episode.initial_info, *(step.info for step in episode.steps)]
         grid = infos[0]["state_key"].translate(drawing.SKETCH_SYMBOLS).split("|")
         return {"grid": grid, "path": [info["player"] for info in infos]}

@@ -23,7 +23,7 @@ _LOCK = threading.Lock()  # All callers share the module's random generators.
 
 
 def generate(height: int, width: int, boxes: int, seed: int) -> tuple[Level | None, int]:
-    """One try: a level, or None if the room that was drawn has none, and the number of positions searched."""
+    """Try once. Return a level, or None if the drawn room has none, and the number of positions searched."""
     with _LOCK:
         module = _room_utils()
         module.random.seed(seed)
@@ -85,7 +85,7 @@ def _pull_boxes_away(room: Room, player: Cell) -> tuple[Position | None, int]:
 
 @cache
 def _room_utils() -> Any:
-    """A private copy of the generator's module, whose `random` and `np.random` are not the global ones.
+    """Load a private copy of the generator's module, whose `random` and `np.random` are not the global ones.
 
     It is loaded by path because `import gym_sokoban` needs `pkg_resources`, which current setuptools lacks.
     """

@@ -1,4 +1,4 @@
-"""Reads XSB, .sok and Boxoban files: finds the boards among titles, comments and solutions."""
+"""Reads XSB, .sok and Boxoban files: finds the boards among titles, comments and solutions, and checks each one."""
 
 import logging
 import os
@@ -9,12 +9,18 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby, pairwise
 from pathlib import Path
+from textwrap import dedent
+from typing import NamedTuple
 
-from tjpo_gym.envs.sokoban.boards import BoardError, Line, UnplayableError, read_board
 from tjpo_gym.envs.sokoban.drawing import board_id
-from tjpo_gym.envs.sokoban.rules import Level
+from tjpo_gym.envs.sokoban.rules import MOVES, Cell, Level, Position, Room
 from tjpo_gym.errors import InputError
 
+MAX_SIDE = 100  # Also the largest run-length count. Published levels are seldom over 50.
+
+_MOST_CELLS = MAX_SIDE * (MAX_SIDE + 1)
+_AS_XSB = str.maketrans("-_pPbB", "  @+$*")
+_RUN = re.compile(r"([0-9]*)(.?)")
 MAX_FILE_BYTES = 10_000_000  # A Boxoban file of 1,000 levels has 0.12 MB.
 
 _INVISIBLE = str.maketrans("\xa0", " ", "\ufeff\u200b\f\x1a")
@@ -31,8 +37,111 @@ _SPARSE_ROW = re.compile(r"\s*#|[-_*| \t0-9]*[-_*]\|?")
 _RULE = re.compile(r"-{3,}|_{3,}|\*{3,}")
 
 
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class BoardError(ValueError):
+    """A fault in one board. Its message goes on from "level N"."""
+
+    def __init__(self, line: Line, cause: str) -> None:
+        super().__init__(cause)
+        self.line = line.number
+
+
+class UnplayableError(BoardError):
+    """The level is well formed, but starts solved or is too large."""
+
+
+def read_board(lines: Sequence[Line]) -> Level:
+    rows = _rows(lines)
+    width = max(len(row.text) for row in rows)
+    symbols = {(r, c): symbol for r, row in enumerate(rows) for c, symbol in enumerate(row.text.ljust(width))}
+
+    def cells(kinds: str) -> frozenset[Cell]:
+        return frozenset(cell for cell, symbol in symbols.items() if symbol in kinds)
+
+    players, boxes, targets, floor = cells("@+"), cells("$*"), cells(".*+"), cells(" .$*@+")
+    if len(players) != 1:
+        raise BoardError(
+            rows[0],
+            f"has {len(players)} players (@ or +) up to line {rows[-1].number}; it needs one. "
+            "Put a blank line between boards, and none inside one.",
+        )
+    inside = _reachable(min(players), floor, placed=boxes & targets)
+    if gaps := [(r, c) for r, c in inside if r in (0, len(rows) - 1) or c in (0, width - 1)]:
+        cure = "mend the wall of #, and leave no blank line or text inside the board"
+        raise BoardError(rows[min(gaps)[0]], f"is not closed, so the player could walk out; {cure}.")
+    if len(boxes) != len(targets) or not boxes:
+        counts = f"{len(boxes)} box{'es' * (len(boxes) != 1)} and {len(targets)} target{'s' * (len(targets) != 1)}"
+        raise BoardError(rows[0], f"has {counts}; it needs as many of each, and at least one.")
+    if boxes == targets:
+        raise UnplayableError(rows[0], "is already solved.")
+    if cut_off := (boxes ^ targets) - _reachable(min(players), floor):
+        raise BoardError(rows[min(cut_off)[0]], "has a box or a target that walls cut off from the player.")
+    return Level(Room(len(rows), width, floor, targets), Position(min(players), boxes))
+
+
+def _rows(lines: Sequence[Line]) -> list[Line]:
+    """Turn a board's lines into rows of plain XSB, without the margin."""
+    rows: list[Line] = []
+    for line, text in zip(lines, dedent("\n".join(line.text for line in lines)).split("\n"), strict=True):
+        rows += [Line(line.number, row.rstrip()) for row in _expanded(line, text).removesuffix("|").split("|")]
+        if len(rows) > MAX_SIDE:
+            raise UnplayableError(lines[0], f"has more than {MAX_SIDE} rows, which is the limit.")
+    margin = min((len(row.text) - len(row.text.lstrip()) for row in rows if row.text), default=0)
+    for row in rows:
+        if len(row.text) - margin > MAX_SIDE:
+            raise UnplayableError(row, f"has more than {MAX_SIDE} columns, which is the limit.")
+    return [Line(row.number, row.text[margin:]) for row in rows]
+
+
+def _expanded(line: Line, text: str) -> str:
+    """Expand run-length counts, each of which repeats the symbol after it or a group in brackets."""
+    groups = [(1, "")]  # Those that are open, with their counts and their text so far.
+    for run in _RUN.finditer(text.translate(_AS_XSB)):
+        digits, symbol = run.groups()
+        count = int(digits[:12] or 1)
+        if not count or (digits and symbol in ("", ")")):
+            raise BoardError(line, f"has the count {digits[:12]}; a count is at least 1, and stands before a symbol.")
+        if count > MAX_SIDE:
+            raise UnplayableError(line, f"has the count {digits[:12]}; the limit is {MAX_SIDE}.")
+        if symbol == "(":
+            groups.append((count, ""))
+        elif symbol == ")" and len(groups) > 1:
+            count, symbol = groups.pop()
+        elif symbol not in "#@+$*. |":
+            cure = (
+                "use spaces, since a tab has no fixed width"
+                if symbol == "\t"
+                else "a board has only #@+$*.-_, and a note beside it goes after a ;"
+            )
+            raise BoardError(line, f"has the character {symbol!r}; {cure}.")
+        if symbol != "(":
+            groups[-1] = (groups[-1][0], groups[-1][1] + symbol * count)
+        if len(groups[-1][1]) > _MOST_CELLS or len(groups) > MAX_SIDE:
+            raise UnplayableError(line, f"is larger than {MAX_SIDE} x {MAX_SIDE}, which is the limit.")
+    if len(groups) > 1:
+        raise BoardError(line, "opens a bracket that it does not close.")
+    return groups[0][1]
+
+
+def _reachable(start: Cell, floor: frozenset[Cell], placed: frozenset[Cell] = frozenset()) -> set[Cell]:
+    """Find the cells that the player can reach. A `placed` box with no room behind it is as good as a wall."""
+    found, pending, room = {start}, [start], floor - placed
+    while pending:
+        row, column = pending.pop()
+        for down, right in MOVES.values():
+            cell, behind = (row + down, column + right), (row + 2 * down, column + 2 * right)
+            if cell not in found and (cell in room or (cell in placed and behind in room)):
+                found.add(cell)
+                pending.append(cell)
+    return found
+
+
 def read_levels(name: str | os.PathLike[str]) -> dict[str, Level]:
-    """The file's levels, in its order, by id. One that cannot be played is left out, with a warning."""
+    """Read a file's levels, in its order, by id. One that cannot be played is left out, with a warning."""
     path = Path(name).expanduser()
     try:
         status = path.stat()
@@ -78,7 +187,7 @@ def parse_levels(text: str, source: str) -> dict[str, Level]:
 
 
 def _read_without_rules(lines: Sequence[Line]) -> Level:
-    """Stars that touch a board are a rule, unless they are as wide as its edge or it needs them as a wall."""
+    """Read a board. A line of stars at its edge is left off, unless it has the edge's width or closes the wall."""
     rows = [index for index, line in enumerate(lines) if not _RULE.fullmatch(line.text)]
     widths = {len(lines[index].text) for index in (rows[0], rows[-1]) if not re.search(r"[\d|]", lines[index].text)}
     rows += [index for index, line in enumerate(lines) if line.text.startswith("*") and len(line.text) in widths]
@@ -102,7 +211,7 @@ def _boards(text: str) -> Iterator[list[Line]]:
 
 
 def _one_player_each(lines: list[Line]) -> Iterator[list[Line]]:
-    """A sparse line between two players parts their boards."""
+    """Split the lines into boards, at a sparse line between each two players."""
     start = 0
     for above, below in pairwise(index for index, line in enumerate(lines) if _has_a_player(line.text)):
         if sparse := [index for index in range(above, below) if _is_sparse(lines[index].text)]:
@@ -121,14 +230,14 @@ def _is_sparse(text: str) -> bool:
 
 
 def _is_ornament(rows: Sequence[str]) -> bool:
-    """A rule between sections, or a box around a title."""
+    """Say whether the rows are a rule between sections, or a box around a title."""
     if any(_PIECE.search(row) or _OBSERVED_PLAYER.fullmatch(row) or re.search("[+|]", row) for row in rows):
         return False
     return len(rows) <= 2 or not all(map(_is_row, rows))
 
 
 def _lines(text: str) -> Iterator[Line]:
-    """With comments blanked. Only real line ends count, so that the numbers are those of an editor."""
+    """Split the text into lines, with comments blanked. Only real line ends count, so the numbers are an editor's."""
     lines = re.split(r"\r\r?\n|[\r\n]", text.translate(_INVISIBLE))
     opened = None
     for index, line in enumerate(lines):
@@ -144,7 +253,7 @@ def _lines(text: str) -> Iterator[Line]:
 
 
 def _is_row(text: str) -> bool:
-    """Also one with text beside it or a mistake in it, which must be reported and not taken for a title."""
+    """Say whether a line is a board's row, also if it has a mistake, which must not make it pass for a title."""
     if not _BOARD_SYMBOLS.fullmatch(text):
         is_walled_piece = _is_walled(text) and _PIECE.search(text)
         return bool(is_walled_piece or _PART_OF_A_BOARD.search(text) or _OBSERVED_PLAYER.fullmatch(text))
@@ -156,7 +265,7 @@ def _is_row(text: str) -> bool:
 
 
 def _may_be_a_mistyped_row(text: str) -> bool:
-    """It counts as one between other rows."""
+    """Say whether a line counts as a row if it stands between other rows."""
     return _is_walled(text) and not _WORD.search(text)
 
 

@@ -9,7 +9,7 @@ MOVES: dict[str, Cell] = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right
 
 
 class Position(NamedTuple):
-    """What moves."""
+    """Where the player and the boxes are."""
 
     player: Cell
     boxes: frozenset[Cell]
@@ -17,7 +17,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Room:
-    """What stays. Every cell that is not floor is a wall."""
+    """The part of a level that never changes. Every cell that is not floor is a wall."""
 
     height: int
     width: int
@@ -48,6 +48,6 @@ class Level(NamedTuple):
 
 
 def read_move(command: str) -> str | None:
-    """The move that a command names, whatever its case and surrounding space."""
+    """Return the move that a command names, whatever its case and surrounding space."""
     move = command.strip().lower()
     return move if move in MOVES else None

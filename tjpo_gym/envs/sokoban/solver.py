@@ -20,7 +20,7 @@ class Solutions:
 
 @lru_cache(maxsize=1024)
 def solve(level: Level, max_positions: int = MAX_POSITIONS) -> Solutions | None:
-    """None if there is no solution, or none within `max_positions` searched positions."""
+    """Find the shortest solutions, or return None if there is none within `max_positions` searched positions."""
     room, start = level
     useful = _cells_that_reach_a_target(room)
     arrivals: dict[Position, list[tuple[Position, str]]] = {start: []}
@@ -57,7 +57,7 @@ def _trace_back(
 
 
 def _cells_that_reach_a_target(room: Room) -> set[Cell]:
-    """Where a lone box can still be pushed to a target. A box anywhere else loses the level."""
+    """Find the cells from which a lone box can still be pushed to a target. A box anywhere else loses the level."""
     cells, pending = set(room.targets), list(room.targets)
     while pending:
         row, column = pending.pop()

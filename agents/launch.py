@@ -33,17 +33,13 @@ def train(
     if make_env or make_eval_env:
         origin["made_env_in_python"] = True
     with Signals() as signals, lock_folder(config, origin) if is_main_process() else nullcontext() as locked:
-        if config.resume and config.out and _has_reached(Path(config.out), config.iterations):
+        if config.resume and config.out and run_folder.is_finished(Path(config.out), config.iterations):
             print(f"The run in {config.out} has already finished. To extend it, add --iterations NEW_TOTAL.")
             return Path(config.out)
         from tjpo_gym.agents.environments import Environments
         from tjpo_gym.agents.pipeline import run_pipeline
 
         return run_pipeline(config, Environments(config, make_env, make_eval_env), advantage, locked, signals)
-
-
-def _has_reached(folder: Path, iterations: int) -> bool:
-    return run_folder.is_finished(folder) and run_folder.read_config(folder)["iterations"] >= iterations
 
 
 def is_main_process() -> bool:

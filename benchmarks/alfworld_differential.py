@@ -54,7 +54,7 @@ def sample_games(data_dir: Path | None, count: int, seed: int) -> list[Path]:
     piles = defaultdict(list)
     for split in SPLITS:
         folder = games.split_folder(data_dir, split)
-        for task_id in games.list_games(folder, None).task_ids:
+        for task_id in games.list_games(folder, None)[0]:
             piles[games.task_type_of(task_id), split].append(folder / task_id / games.GAME_FILE)
     rng = random.Random(seed)
     rounds = zip_longest(*(rng.sample(piles[key], len(piles[key])) for key in sorted(piles)))

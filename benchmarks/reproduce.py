@@ -32,6 +32,8 @@ class Options:
     out: Path = Path("runs/reproduce")
     docs: Path = Path("docs")
     """The folder of results.md, whose marked sections are replaced."""
+    sweeps: Path = Path(__file__).parent / "sweeps"
+    """The folder for the sweeps from which the weights are chosen."""
     jobs: int = os.cpu_count() or 1
     """Runs at once. Each has one thread, so that results do not depend on this."""
     flags: str = ""
@@ -129,7 +131,7 @@ def main(options: Options) -> None:
         raise SystemExit(f"the suites are {', '.join(SUITES)}; got {', '.join(unknown)}.")
     with workers(options.jobs) as pool:
         for name in options.suites:
-            write_tables(SUITES[name], Lab(SUITES[name], options, pool).run_all(), options.docs)
+            write_tables(SUITES[name], Lab(SUITES[name], options, pool).run_all(), options.docs, options.sweeps)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Writes a suite's tables and plots into its marked section of results.md."""
+"""Writes a suite's tables and plots into its marked section of results.md, and its sweep into a CSV file."""
 
+import csv
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,16 +11,19 @@ from tjpo_gym.scripts.page.charts import success_against_diversity
 from tjpo_gym.scripts.page.results import Estimate, Pool, read_result
 
 
-def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path) -> None:
+def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweeps: Path) -> None:
     pools = {name: Pool(name, [read_result(folder) for folder in seeds]) for name, seeds in folders.items()}
     sweep = [pool for name, pool in pools.items() if name.endswith("on training tasks")]
     plain = [pool for pool in pools.values() if pool not in sweep and not pool.evaluated[0]["intervention"]]
-    parts = [_outcomes(suite, plain), _ratios(suite, plain, pools[BASELINE[0]])]
+    parts = [_table(*_outcomes(suite, plain)), _ratios(suite, plain, pools[BASELINE[0]])]
     for name in suite.interventions:
         under = [pool for pool in pools.values() if pool.evaluated[0]["intervention"] == name]
-        rows = [[p.label, _cell(p.success()), _cell(p.estimate(lambda f: max(f["pass_at_k"].values())))] for p in under]
+        rows = [[p.label, _cell(p.success()), _cell(p.estimate("pass_at_all"))] for p in under]
         parts.append(_table([f"{under[0].evaluated[0]['tasks']} cases", "Success", "pass@8"], rows))
-    parts += ["The sweep from which the weights were chosen, with seed 0:", _outcomes(suite, sweep)]
+    sweeps.mkdir(parents=True, exist_ok=True)
+    with (sweeps / f"{suite.name}.csv").open("w", encoding="utf-8", newline="") as file:
+        headings, rows = _outcomes(suite, sweep)
+        csv.writer(file, lineterminator="\n").writerows([headings, *rows])
     if not suite.on_routes:
         (docs / "images").mkdir(parents=True, exist_ok=True)
         picture = f"images/{suite.name}.svg"
@@ -35,16 +39,16 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path) -> No
     page.write_text("\n\n".join([before + start, *parts, end + after]), encoding="utf-8")
 
 
-def _outcomes(suite: Suite, pools: Sequence[Pool]) -> str:
+def _outcomes(suite: Suite, pools: Sequence[Pool]) -> tuple[list[str], list[list[str]]]:
     def cells(pool: Pool) -> Iterator[str]:
         yield from (pool.label, _cell(pool.success()))
         for key in ("mean_length", "distinct_routes"):
-            yield _cell(pool.estimate(lambda figures, key=key: figures[key]), 2, interval=suite.on_routes)
+            yield _cell(pool.estimate(key), 2, interval=suite.on_routes)
         for name in suite.descriptors:
             yield from (_cell(pool.diversity(name)), _cell(pool.diversity(name, "routes"), interval=False))
 
     headings = [heading for name in suite.descriptors for heading in (f"`{name}`", "on routes")]
-    return _table(["Setting", "Success", "Length", "Routes", *headings], [list(cells(pool)) for pool in pools])
+    return ["Setting", "Success", "Length", "Routes", *headings], [list(cells(pool)) for pool in pools]
 
 
 def _ratios(suite: Suite, pools: Sequence[Pool], baseline: Pool) -> str:

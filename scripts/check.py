@@ -32,9 +32,7 @@ def main(arguments: Sequence[str]) -> int:
         raise
     except Exception as error:
         print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
-        print(
-            f"FAIL  {error!r} was raised\n      Fix: mend your last line in the traceback, or what that step returns."
-        )
+        print(f"FAIL  {error!r} was raised\n      Fix: mend your last line in the traceback, or what that step gives.")
         failures += 1
     print(f"\n{options.env} " + (f"failed {failures} of the checks." if failures else "passed."))
     return int(failures > 0)

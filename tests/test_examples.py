@@ -47,6 +47,7 @@ def test_rloo_leaves_each_episode_out_of_its_own_baseline_and_trains(tmp_path):
     assert json.loads((folder / "metrics.jsonl").read_bytes())["custom_advantage"] > 0
 
 
+@pytest.mark.slow
 def test_the_single_file_loop_learns_the_lake():
     successes = cleanrl_style.main(cleanrl_style.Args(iterations=50))
     assert successes[0] < 0.2 < 0.8 < successes[-1]

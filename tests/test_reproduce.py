@@ -43,7 +43,7 @@ def test_a_suite_shares_warm_starts_skips_what_is_done_and_rewrites_only_its_sec
     small = {"descriptors": ("direction",), "weights": (1,), "functionals": ("pairwise",), "other_baselines": ()}
     monkeypatch.setitem(SUITES, "sokoban", replace(full, at_inference=full.at_inference[:1], **small))
     flags = "--tiny-layers 1 --warm-start-steps 2 --warm-start-tasks 4 --iterations 1 --groups 2 --eval-tasks 6"
-    options = reproduce.Options(("sokoban",), seeds=2, out=tmp_path / "runs", docs=tmp_path, jobs=1, flags=flags)
+    options = reproduce.Options(("sokoban",), 2, tmp_path / "runs", docs=tmp_path, sweeps=tmp_path, jobs=1, flags=flags)
     page = tmp_path / "results.md"
     page.write_text("Before\n<!-- sokoban: written by reproduce.py -->\nStale\n<!-- end of sokoban -->\nAfter\n")
 
@@ -52,6 +52,10 @@ def test_a_suite_shares_warm_starts_skips_what_is_done_and_rewrites_only_its_sec
     assert sum(command.startswith("train") and "--model" not in command for command in commands) == 2
     assert (text.startswith("Before\n"), "Stale" in text, text.endswith("\nAfter\n")) == (True, False, True)
     assert "| GiGPO, presence penalty 1 | " in text
+    assert ("on training tasks" in text, (tmp_path / "sokoban.csv").read_text().count("on training tasks")) == (
+        False,
+        2,
+    )
     assert "Warm start" in (tmp_path / "images" / "sokoban.svg").read_text()
     reproduce.main(options)
     assert (page.read_text(), len(commands)) == (text, ran)

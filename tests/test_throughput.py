@@ -11,6 +11,7 @@ from replay import Ours
 
 
 @pytest.mark.parametrize("key", ["sokoban_vs_plain", "alfworld_vs_plain", "vs_trl"])
+@pytest.mark.slow
 def test_both_sides_play_the_same_valid_episodes_and_get_the_same_gradient(key, homes, monkeypatch):
     if key == "vs_trl":
         pytest.importorskip("trl")

@@ -99,7 +99,7 @@ def episode_term(
     if episode_stats == "steps":
         return _split(_normalized(scores, normalize, size), lengths)
     if not np.any(_flat(penalties)):
-        return _spread(_normalized(totals, normalize, size), lengths)
+        return _split(np.repeat(_normalized(totals, normalize, size), lengths), lengths)
     # An episode's steps share its one count in the mean and the deviation.
     return _split(_normalized(scores, normalize, size, 1 / np.repeat(lengths, lengths)), lengths)
 
@@ -140,7 +140,7 @@ def diversity_term(
     if included.sum() >= _FEWEST_FOR_CREDIT:
         credit = functional.credit(points[included])
         term[included] = _normalized(credit, "mean_std", np.abs(credit).max())
-    return _spread(term, lengths)
+    return _split(np.repeat(term, lengths), lengths)
 
 
 def is_eligible(episode: Episode, *, among_successes: bool) -> bool:
@@ -173,10 +173,6 @@ def _split(values: np.ndarray, lengths: Sequence[int]) -> Advantages:
 
 def _discounted_returns(rewards: np.ndarray, gamma: float) -> list[float]:
     return list(accumulate(reversed(rewards.tolist()), lambda later, reward: reward + gamma * later))[::-1]
-
-
-def _spread(values: np.ndarray, lengths: Sequence[int]) -> Advantages:
-    return [np.full(length, value) for value, length in zip(values, lengths, strict=True)]
 
 
 def _as_arrays(rewards: Rewards) -> list[np.ndarray]:

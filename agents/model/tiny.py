@@ -5,13 +5,7 @@ from collections.abc import Iterable
 import torch
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
-from transformers import (
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from tjpo_gym.agents.config import HEAD_WIDTH
 from tjpo_gym.contract.conventions import ACTION_END, ACTION_START
@@ -23,7 +17,7 @@ _MAX_VOCABULARY = 4096
 
 def build_tiny(
     texts: Iterable[str], *, layers: int, width: int, seed: int
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
     tokenizer = train_tokenizer(texts)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -44,7 +38,7 @@ def build_tiny(
         return LlamaForCausalLM(config), tokenizer
 
 
-def train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerBase:
+def train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
     """Train a tokenizer with a token for each word or symbol of `texts`. Other text falls back to its bytes."""
     tokenizer = Tokenizer(BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,12 @@ def lock_folder(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Lock
     folder = run_folder.make_folder(out)
     locked, is_new = LockedFolder(folder, origin), False
     try:
-        with _locked(folder):
+        with writing(folder):  # The system releases the lock however the process ends.
+            try:
+                lock = FileLock(folder / LOCK).acquire(blocking=False)
+            except Timeout:
+                raise InputError(f"another run is using {folder}; stop it, or give --out another folder.") from None
+        with lock:
             if is_new := not run_folder.holds_run(folder):
                 # At once, so that a run that is killed while it loads can be resumed by its folder alone.
                 run_folder.write_config(folder, config, origin)
@@ -100,15 +105,6 @@ def lock_folder(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Lock
                 with suppress(OSError):
                     path.rmdir()
         raise
-
-
-def _locked(folder: Path) -> AbstractContextManager[Any]:
-    """Take the folder's lock, which the system releases however the process ends."""
-    with writing(folder):
-        try:
-            return FileLock(folder / LOCK).acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"another run is using {folder}; stop that one, or give --out another folder.") from None
 
 
 def _check_existing(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:
@@ -151,7 +147,7 @@ def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
         )
     if any(stored.get(name) != origin.get(name) for name in ("method", "made_env_in_python")):
         raise InputError(f"resume {folder} as it was started: with the same make_env and advantage, or with neither.")
-    is_idle = run_folder.is_finished(folder) and "iterations" not in changes
+    is_idle = run_folder.is_finished(folder, config.iterations)
     has_metrics = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
     if has_metrics and not is_idle and not any(folder.glob(f"{CHECKPOINTS}/[!.]*")):
         raise InputError(

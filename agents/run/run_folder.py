@@ -45,8 +45,8 @@ def holds_run(folder: Path) -> bool:
         return path.is_file() and ((folder / METRICS).is_file() or b'"format_version"' in path.read_bytes())
 
 
-def is_finished(folder: Path) -> bool:
-    return holds_run(folder) and (folder / EVALUATION).is_file()
+def is_finished(folder: Path, iterations: int) -> bool:
+    return holds_run(folder) and (folder / EVALUATION).is_file() and read_config(folder)["iterations"] >= iterations
 
 
 def locate_model(source: str) -> tuple[str, dict[str, Any] | None]:

@@ -1,7 +1,9 @@
 """KV caches for a batch of replies. Making one runs the prefill, and `decode` runs one more token."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from transformers import Cache, DynamicLayer
 
 from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
 from tjpo_gym.agents.model.packing import Query, Tokens
+
+_FEW_ROWS = range(4, 49)  # For so many rows, MKL computes W @ x.T up to 1.7 times as fast as the usual x @ W.T.
 
 
 class SharedKVCache:
@@ -19,6 +23,10 @@ class SharedKVCache:
 
     def __init__(self, packed: PackedModel, prompts: Sequence[Tokens], prefix: PrefixCache, max_tokens: int) -> None:
         self._packed, self._replies = packed, list(range(len(prompts)))
+        uses_mkl = (
+            torch.backends.mkl.is_available() and packed.model.device.type == "cpu" and packed.dtype == torch.float32
+        )
+        self._linear = [layer for layer in packed.model.modules() if uses_mkl and type(layer) is torch.nn.Linear]
         self._filled = max(map(len, prompts))
         self._starts = [self._filled - len(prompt) for prompt in prompts]
         replies_to = defaultdict(list)
@@ -54,14 +62,31 @@ class SharedKVCache:
         device = self._block.device
         starts = torch.tensor([[self._starts[reply]] for reply in self._replies], device=device)
         visible = torch.arange(self._filled, device=device) >= starts
-        output = self._packed(
-            input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
-            position_ids=self._filled - 1 - starts,
-            attention_mask=self._packed.additive_mask(visible[:, None]),
-            cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
-            use_cache=True,
-        )
+        with _transposed_products(self._linear if len(tokens) in _FEW_ROWS else ()):
+            output = self._packed(
+                input_ids=torch.tensor([[tokens[reply]] for reply in self._replies], device=device),
+                position_ids=self._filled - 1 - starts,
+                attention_mask=self._packed.additive_mask(visible[:, None]),
+                cache=Cache(layers=[_InPlace(part) for part in self._block[:, :, : len(tokens), :, : self._filled]]),
+                use_cache=True,
+            )
         return list(self._replies), output.logits[:, -1]
+
+
+@contextmanager
+def _transposed_products(layers: Sequence[torch.nn.Linear]) -> Iterator[None]:
+    def forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = (layer.weight @ inputs.flatten(end_dim=-2).T).T.contiguous().view(*inputs.shape[:-1], -1)
+        return outputs if layer.bias is None else outputs + layer.bias
+
+    layers = [layer for layer in layers if "forward" not in vars(layer)]
+    for layer in layers:
+        vars(layer)["forward"] = partial(forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
 
 
 class _InPlace(DynamicLayer):
@@ -103,6 +128,3 @@ class ModelKVCache:
             output = self._packed(input_ids=self._unread, use_cache=True, **past)
         self._cache = getattr(output, "cache", None)
         return output.logits[:, -1]
-
-
-KVCache = SharedKVCache | ModelKVCache

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
 from tjpo_gym.agents.sampling.engine import Completion, Request, require_finite, stream_of
-from tjpo_gym.agents.sampling.kv_cache import KVCache, ModelKVCache, SharedKVCache
+from tjpo_gym.agents.sampling.kv_cache import ModelKVCache, SharedKVCache
 from tjpo_gym.contract.conventions import ACTION_END, command_in
 
 
@@ -30,7 +30,7 @@ class LocalEngine:
         with self._packed.autocast():
             for indices in self._batches(requests, mix_prompts=shares):
                 prompts = [requests[index].prompt for index in indices]
-                kv_cache: KVCache = (
+                kv_cache = (
                     SharedKVCache(self._packed, prompts, self._prefix_cache, max_tokens)
                     if shares
                     else ModelKVCache(self._packed, prompts[0], len(prompts))
@@ -59,7 +59,7 @@ class LocalEngine:
             indices = list(alike)
             yield from (indices[at : at + self._batch_size] for at in range(0, len(indices), self._batch_size))
 
-    def _decode(self, kv_cache: KVCache, requests: Sequence[Request]) -> list[Completion]:
+    def _decode(self, kv_cache: SharedKVCache | ModelKVCache, requests: Sequence[Request]) -> list[Completion]:
         decoding, rngs = requests[0].decoding, [stream_of(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
         scores: list[list[float]] = [[] for _ in requests]

@@ -78,18 +78,16 @@ def _is_report(path: Path) -> bool:
 
 
 def _columns(pools: Sequence[Pool], descriptors: Sequence[str]) -> dict[str, list[Estimate | None]]:
-    def means(value: Any) -> list[Estimate | None]:
-        return [(found := one.estimate(value)) and Estimate(found.mean, None) for one in pools]
+    def means(*path: str) -> list[Estimate | None]:
+        return [(found := one.estimate(*path)) and Estimate(found.mean, None) for one in pools]
 
     columns = {"Success": [one.success() for one in pools]}
-    columns["Any rollout"] = means(lambda figures: max(figures.get("pass_at_k", {}).values(), default=None))
+    columns["Any rollout"] = means("pass_at_all")
     for heading, key in {"Length": "mean_length", "Invalid": "invalid_rate", "Routes": "distinct_routes"}.items():
-        columns[heading] = means(lambda figures, key=key: figures.get(key))
+        columns[heading] = means(key)
     for name in descriptors:
         columns[name] = [one.diversity(name) for one in pools]
-        columns[f"{name} on routes"] = means(
-            lambda figures, name=name: figures["diversity"].get(name, {}).get("routes")
-        )
+        columns[f"{name} on routes"] = means("diversity", name, "routes")
     return columns
 
 
@@ -99,12 +97,9 @@ def _breakdowns(pools: Sequence[Pool]) -> dict[str, dict[str, list[tuple[Estimat
     for index, one in enumerate(pools):
         for category, parts in (one.evaluated[0].get("by_category", {}) if one.evaluated else {}).items():
             for value, part in parts.items():
-
-                def success(figures: Any, category: str = category, value: str = value) -> Any:
-                    return figures.get("by_category", {}).get(category, {}).get(value, {}).get("success")
-
+                path = ("by_category", category, value, "success")
                 row = tables.setdefault(category, {}).setdefault(value, [None] * len(pools))
-                row[index] = (found := one.estimate(success)) and (found, part["tasks"])
+                row[index] = (found := one.estimate(*path)) and (found, part["tasks"])
     return tables
 
 

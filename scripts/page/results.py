@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -48,24 +49,26 @@ class Pool:
     def evaluated(self) -> list[dict[str, Any]]:
         return [result.figures for result in self.results if result.figures]
 
-    def estimate(self, value: Callable[[Any], Any], interval: Callable[[Any], Any] = lambda _: None) -> Estimate | None:
-        """Return the mean over seeds with its 95% t interval or, for a single seed, its own `interval` over tasks."""
-        values = [found for figures in self.evaluated if (found := value(figures)) is not None]
+    def estimate(self, *path: str, interval: Sequence[str] = ()) -> Estimate | None:
+        """Average the figure at `path` over seeds, with a 95% t interval. One seed has the `interval` at that path."""
+        values = [found for figures in self.evaluated if (found := _look_up(figures, path)) is not None]
         if not values:
             return None
         if len(values) == 1:
-            return Estimate(values[0], interval(self.evaluated[0]) if len(self.evaluated) == 1 else None)
+            is_alone = interval and len(self.evaluated) == 1
+            return Estimate(values[0], _look_up(self.evaluated[0], interval) if is_alone else None)
         margin = student.ppf(0.975, len(values) - 1) * stdev(values) / len(values) ** 0.5
         return Estimate(fmean(values), (fmean(values) - margin, fmean(values) + margin))
 
     def success(self) -> Estimate | None:
-        return self.estimate(lambda figures: figures["success"], lambda figures: figures["success_ci"])
+        return self.estimate("success", interval=["success_ci"])
 
     def diversity(self, descriptor: str, score: str = "pairwise") -> Estimate | None:
-        return self.estimate(
-            lambda figures: figures["diversity"].get(descriptor, {}).get(score),
-            lambda figures: figures.get(f"{score}_ci", {}).get(descriptor),
-        )
+        return self.estimate("diversity", descriptor, score, interval=[f"{score}_ci", descriptor])
+
+
+def _look_up(figures: Any, path: Sequence[str]) -> Any:
+    return reduce(lambda part, key: (part or {}).get(key), path, figures)
 
 
 def read_result(folder: Path) -> Result:
@@ -73,6 +76,8 @@ def read_result(folder: Path) -> Result:
     if not is_run and not is_evaluated:
         raise InputError(f"{folder} is no folder from `tjpo train` or `tjpo eval`.")
     figures = read_evaluation(folder) if is_evaluated else {}
+    if figures.get("pass_at_k"):
+        figures["pass_at_all"] = max(figures["pass_at_k"].values())
     training = run_folder.read_config(folder) if is_run else figures.get("training") or {}
     settings = {name: value for name, value in training.items() if name not in _UNTOLD and not name.startswith("eval_")}
     if not settings.get("diversity_weight"):

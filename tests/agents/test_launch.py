@@ -289,6 +289,7 @@ def test_rl_alone_learns_an_environment_that_offers_only_admissible_actions(run)
     assert evaluation(folder)["success"] > 0.95
 
 
+@pytest.mark.slow
 def test_the_warm_start_alone_learns_its_levels(run):
     folder = run(
         env_kwargs={"num_levels": 12},

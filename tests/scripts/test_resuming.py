@@ -85,6 +85,7 @@ def test_a_run_is_reported_without_the_line_that_it_was_killed_in(unfinished):
     assert tjpo("report run") == 2
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_with_its_status_and_says_how_to_go_on():
     small = "--warm-start-steps 0 --warm-start-tasks 4 --groups 2 --eval-tasks 2 --iterations 9999 --workers 1"
     command = [Path(sys.executable).with_name("tjpo"), "train", "sokoban-tiny", *small.split(), "--out", "run"]

@@ -30,6 +30,7 @@ def test_the_installed_command_trains_and_shows_solutions():
     assert "Learning curves" in Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_alfworld_trains_on_one_split_and_is_evaluated_on_another(homes):
     small = "--warm-start-steps 150 --warm-start-tasks 100 --tiny-layers 2 --tiny-width 32 --iterations 1 --groups 2"
     assert tjpo(f"train alfworld-tiny {small} --env-kwargs data_dir={homes} max_steps=25 --eval-tasks 3 --out run") == 0
@@ -43,6 +44,7 @@ def test_alfworld_trains_on_one_split_and_is_evaluated_on_another(homes):
     assert set(evaluation["diversity"]) == {"action", "location"}
 
 
+@pytest.mark.slow
 def test_the_installed_command_finds_an_environment_in_the_current_folder():
     entry_point = "tjpo_gym.envs.sokoban.env:SokobanEnv"
     Path("mine.py").write_text(f"import gymnasium\ngymnasium.register('Mine-v0', '{entry_point}')")

@@ -139,6 +139,7 @@ def test_a_model_that_cannot_be_loaded_is_named_with_the_cause(small_model, tmp_
 
 
 @pytest.mark.parametrize("replies", ["constrained", "free"])
+@pytest.mark.slow
 def test_a_real_model_reads_a_cell_as_a_token_and_scores_as_the_plain_loop(pretrained_name, replies):
     policy = make_policy(*load_pretrained(pretrained_name), settings(replies=replies, max_reply_tokens=3))
     board = sokoban_at(THREE_WAYS)[1]

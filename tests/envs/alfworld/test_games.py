@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from alfworld_differential import compare
 from households import ALFWORLD, ENGINES, GAMES, game, needs_stock_engine, placed, problem, write
-from tjpo_gym.envs.alfworld.goal import Goal, read_conditions
-from tjpo_gym.envs.alfworld.household import Household
+from tjpo_gym.envs.alfworld.household import Goal, Household, read_conditions
 from tjpo_gym.envs.alfworld.pddl import MalformedError, UnknownError, parse, parse_problem, show
 from tjpo_gym.errors import InputError
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tjpo_gym.envs.alfworld.games import GameFile, read_game
-from tjpo_gym.envs.alfworld.goal import read_conditions
+from tjpo_gym.envs.alfworld.household import read_conditions
 from tjpo_gym.envs.alfworld.notebook import Notebook, kind_of
 from tjpo_gym.envs.alfworld.pddl import MalformedError, UnknownError, parse_problem
 from tjpo_gym.errors import InputError

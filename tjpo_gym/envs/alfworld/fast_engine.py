@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tjpo_gym.envs.alfworld.games import GameFile, View, damaged, read_game
-from tjpo_gym.envs.alfworld.goal import Goal, read_conditions
 from tjpo_gym.envs.alfworld.grammar import Wording, recognize
-from tjpo_gym.envs.alfworld.household import Household
+from tjpo_gym.envs.alfworld.household import Goal, Household, read_conditions
 from tjpo_gym.envs.alfworld.pddl import MalformedError, UnknownError, parse_problem
 from tjpo_gym.errors import InputError
 
@@ -73,7 +72,7 @@ class FastEngine:
         house, held = self._house, self._held
         yield "look", (FastEngine._look,)
         yield "inventory", (FastEngine._inventory,)
-        if self._wording.phrases.help is not None:
+        if self._wording.help is not None:
             yield "help", (FastEngine._help,)
         for place, location in house.location_of.items():
             if location == self._location:
@@ -102,7 +101,7 @@ class FastEngine:
             if not held and not closed and ("pickupable", thing) in fixed:
                 yield f"take {thing} from {place}", (FastEngine._take, thing, place)
         if held and not closed and ("cancontain", type_of.get(place), type_of.get(held)) in fixed:
-            yield self._wording.phrases.put_command.format(thing=held, place=place), (FastEngine._put, held, place)
+            yield self._wording.put_command.format(thing=held, place=place), (FastEngine._put, held, place)
         if held and (verb := self._verbs.get(type_of.get(place, ""))) and (_TREATMENTS[verb][0], held) in fixed:
             yield f"{verb} {held} with {place}", (FastEngine._treat, verb, held, place)
 
@@ -110,7 +109,7 @@ class FastEngine:
         self._state.remove(("atlocation", self._house.agent, self._location))
         self._location = self._house.location_of[place]
         self._state.add(("atlocation", self._house.agent, self._location))
-        return self._wording.phrases.arrival.format(place=place, location=self._location) + self._describe_place(place)
+        return self._wording.arrival.format(place=place, location=self._location) + self._describe_place(place)
 
     def _open(self, place: str) -> str:
         self._state.add(("opened", place))
@@ -133,7 +132,7 @@ class FastEngine:
         self._state.remove(("holds", self._house.agent, thing))
         self._taken.discard((thing, place))
         self._held = None
-        return self._wording.phrases.put_feedback.format(thing=thing, place=place)
+        return self._wording.put_feedback.format(thing=thing, place=place)
 
     def _treat(self, verb: str, thing: str, place: str) -> str:
         _, gained, lost = _TREATMENTS[verb]
@@ -150,7 +149,7 @@ class FastEngine:
         return f"You sliced the {thing} with the {knife}."
 
     def _help(self) -> str:
-        return self._wording.phrases.help or ""
+        return self._wording.help or ""
 
     def _inventory(self) -> str:
         return f"You are carrying: a {self._held}." if self._held else "You are not carrying anything."

@@ -21,6 +21,7 @@ TASK_TYPES = (
     "pick_cool_then_place_in_recep",
     "pick_two_obj_and_place",
 )
+Listing = tuple[tuple[str, ...], dict[str, int]]  # The playable games, and the number skipped for each reason.
 GAME_FILE = "game.tw-pddl"
 MAX_FILE_BYTES = 10_000_000  # Real games have up to 0.14 MB.
 
@@ -30,13 +31,6 @@ _GET_THE_DATA = (
     "get the games with `pip install alfworld && alfworld-download`, or give the folder that holds "
     f"{_RELEASE} as data_dir or, without that, as ALFWORLD_DATA."
 )
-
-
-class Listing(NamedTuple):
-    """The playable games of a split, and how many others were skipped for each reason."""
-
-    task_ids: tuple[str, ...]
-    skipped: dict[str, int]
 
 
 class GameFile(NamedTuple):
@@ -85,7 +79,7 @@ def _list_games(folder: Path, task_types: tuple[str, ...] | None, modified: int)
         raise InputError(f"{folder} holds no playable game{kind}{f', {report}' if skipped else ''}; {_GET_THE_DATA}")
     if skipped:
         logging.getLogger(__name__).warning("ALFWorld %s: %d playable games, %s.", folder.name, len(task_ids), report)
-    return Listing(task_ids, skipped)
+    return task_ids, skipped
 
 
 def read_game(path: Path) -> dict[str, Any]:

@@ -9,6 +9,20 @@ from typing import Any, NamedTuple
 from tjpo_gym.envs.alfworld.pddl import UnknownError, parse
 from tjpo_gym.hashing import fingerprint
 
+# By fingerprint, without comments, layout and the help action: the downloads' domain, and the alfworld package's.
+KNOWN_DOMAINS = {
+    "0d8505540e09f1cb": ("sinktype", "sinkbasintype"),
+    "4e0aaf32db86d74e": ("sinkbasintype",),
+}
+# The fingerprint of all that a grammar can say, but for the task and the phrases.
+KNOWN_TEXTS = {"d090cd35b85a941c"}
+
+# The expert and the descriptors read commands, so these are not free.
+_PUT_COMMANDS = {"put {o} in/on {r}": "put {thing} in/on {place}", "move {o} to {r}": "move {thing} to {place}"}
+_HELP_ACTION = parse("(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))")
+_TASK = re.compile(r'(?<=Your task is to: )(?:[^"\\\n]|\\.)*')
+# TextWorld's grammar gives these a meaning, so text with one of them is not printed as it stands.
+_MARKUP = re.compile(r'[;|"<>\[\]#{}\t]|^\s*//', re.MULTILINE)
 _MAX_TEXT = 100_000  # The longest real text has about 1,200 characters, with its rules written out.
 _PART = re.compile(
     r'\s*(?:#[^\n]*|action\s+(?P<action>[\w/-]+)\s*\{|\}|(?P<field>\w+)\s*::\s*(?P<value>""".*?"""|"[^"]*")\s*;)',
@@ -78,35 +92,15 @@ def _read_rules(block: str) -> dict[str, Any]:
         raise UnknownError(f"its grammar has rules that are no JSON object ({error})") from error
 
 
-class Phrases(NamedTuple):
-    """Format strings for the texts in which ALFWorld's releases differ."""
+class Wording(NamedTuple):
+    """What varies between games and releases. The first three are format strings."""
 
     arrival: str
     put_command: str
     put_feedback: str
     help: str | None
-
-
-class Wording(NamedTuple):
-    task: str
-    phrases: Phrases
-    washing_types: tuple[str, ...]  # The receptacle types at which things are cleaned.
-
-
-# By fingerprint, without comments, layout and the help action: the downloads' domain, and the alfworld package's.
-KNOWN_DOMAINS = {
-    "0d8505540e09f1cb": ("sinktype", "sinkbasintype"),
-    "4e0aaf32db86d74e": ("sinkbasintype",),
-}
-# The fingerprint of all that a grammar can say, but for the task and the phrases.
-KNOWN_TEXTS = {"d090cd35b85a941c"}
-
-# The expert and the descriptors read commands, so these are not free.
-_PUT_COMMANDS = {"put {o} in/on {r}": "put {thing} in/on {place}", "move {o} to {r}": "move {thing} to {place}"}
-_HELP_ACTION = parse("(:action help :parameters (?a - agent) :precondition () :effect (and (checked ?a)))")
-_TASK = re.compile(r'(?<=Your task is to: )(?:[^"\\\n]|\\.)*')
-# TextWorld's grammar gives these a meaning, so text with one of them is not printed as it stands.
-_MARKUP = re.compile(r'[;|"<>\[\]#{}\t]|^\s*//', re.MULTILINE)
+    washing_types: tuple[str, ...] = ()  # The receptacle types at which things are cleaned.
+    task: str = ""
 
 
 def recognize(domain: str, grammar: str) -> Wording:
@@ -117,11 +111,11 @@ def recognize(domain: str, grammar: str) -> Wording:
         sentence = _phrase(json.loads(f'"{task[0]}"'), {})
     except json.JSONDecodeError as error:
         raise UnknownError(f"its grammar has the broken text {task[0]!r}") from error
-    return Wording(sentence, *_recognize_rules(domain, f"{grammar[: task.start()]}TASK{grammar[task.end() :]}"))
+    return _recognize_rules(domain, f"{grammar[: task.start()]}TASK{grammar[task.end() :]}")._replace(task=sentence)
 
 
 @lru_cache(maxsize=8)  # The games of a download all have the same rules.
-def _recognize_rules(domain: str, source: str) -> tuple[Phrases, tuple[str, ...]]:
+def _recognize_rules(domain: str, source: str) -> Wording:
     sections = parse(domain)
     washing_types = KNOWN_DOMAINS.get(fingerprint([section for section in sections if section != _HELP_ACTION]))
     if washing_types is None:
@@ -129,17 +123,17 @@ def _recognize_rules(domain: str, source: str) -> tuple[Phrases, tuple[str, ...]
     phrases, texts = read_texts(Grammar(source), [section[1] for section in sections if section[:1] == [":action"]])
     if fingerprint(texts) not in KNOWN_TEXTS:
         raise UnknownError("its grammar is not one of ALFWorld's own")
-    return phrases, washing_types
+    return phrases._replace(washing_types=washing_types)
 
 
-def read_texts(grammar: Grammar, action_names: Sequence[str]) -> tuple[Phrases, dict[str, Any]]:
+def read_texts(grammar: Grammar, action_names: Sequence[str]) -> tuple[Wording, dict[str, Any]]:
     """Return the phrases, and everything else that a game with these actions can say."""
     actions = {name: grammar.action(name) for name in action_names}
     go, put, help_action = actions.pop("gotolocation"), actions.pop("putobject"), actions.pop("help", None)
     description = actions["examinereceptacle"].feedback
     if put.template not in _PUT_COMMANDS or (help_action and help_action.template != "help"):
         raise UnknownError("its grammar has commands that are not ALFWorld's own")
-    phrases = Phrases(
+    phrases = Wording(
         _phrase(go.feedback.removesuffix(description), {"{r.name}": "{place}", "{lend.name}": "{location}"}),
         _PUT_COMMANDS[put.template],
         _phrase(put.feedback, {"{o.name}": "{thing}", "{r.name}": "{place}"}),

@@ -9,8 +9,7 @@ from typing import Any
 
 import tyro
 
-from tjpo_gym import agents
-from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.config import SECTIONS
 from tjpo_gym.agents.launch import is_main_process
 from tjpo_gym.agents.run import run_folder
@@ -28,7 +27,7 @@ _TYRO: dict[str, Any] = {"prog": "tjpo train", "registry": REGISTRY, "config": (
 
 
 def main(arguments: Sequence[str]) -> None:
-    folder = agents.train(parse(arguments))
+    folder = train(parse(arguments))
     if is_main_process():
         from tjpo_gym.scripts.summary import finish  # Late, as --help should not wait for matplotlib.
 

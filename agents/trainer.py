@@ -19,7 +19,7 @@ from torch.nn.utils import clip_grad_norm_
 from tjpo_gym.advantages import Advantages, add_terms, diversity_term, episode_term, is_eligible, step_term
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.optim.batches import Step, make_minibatches, micro_batches, recompute_old_logprobs
+from tjpo_gym.agents.optim.batches import TrainingSample, make_minibatches, micro_batches, recompute_old_logprobs
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy
@@ -78,8 +78,8 @@ def train_rl(
 def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -> Terms:
     """Compute the weighted terms of a group's advantage. They are kept apart so that the metrics can show each."""
     episodes, is_gigpo = group.episodes, config.base_advantage == "gigpo"
-    # A bad reply's penalty is taken out of the rewards, and falls on its own step alone. If it were discounted into
-    # earlier steps, it would rank bad replies by their position.
+    # `ParseAction` has subtracted a bad reply's penalty from its reward. It is added back here and charged to that step
+    # alone, since if it were discounted into earlier steps, it would rank bad replies by their position.
     penalties = [[step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
     rewards = [[step.reward + step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
     if not any(step.command for episode in episodes for step in episode.steps):  # No reply parsed, so none is better.
@@ -124,8 +124,8 @@ def custom_terms(group: Group, advantage: Estimator) -> Terms:
     return {"custom": arrays}
 
 
-def steps_with_advantages(groups: Sequence[Group], terms: Sequence[Terms]) -> list[Step]:
-    """Add the terms up, and pair each step's sampled tokens with its advantage. The credit has no other way in."""
+def steps_with_advantages(groups: Sequence[Group], terms: Sequence[Terms]) -> list[TrainingSample]:
+    """Add the terms up, and pair each step's advantage with its sampled tokens, which the policy left in `extra`."""
     return [
         (step.extra, advantage)
         for group, parts in zip(groups, terms, strict=True)
@@ -138,7 +138,7 @@ def update_policy(
     policy: LanguagePolicy,
     reference: LanguagePolicy | None,
     optimizer: torch.optim.Optimizer,
-    steps: Sequence[Step],
+    steps: Sequence[TrainingSample],
     iteration: int,
     config: TrainConfig,
     parallel: DataParallel,
@@ -151,18 +151,21 @@ def update_policy(
         optimizer,
         total=config.iterations * config.updates if config.schedule == "linear" else None,
         done=iteration * config.updates,
-        stride=config.updates / len(minibatches),
+        stride=config.updates / len(minibatches),  # Scheduled updates for each optimizer step.
     )
-    updates, weights_have_moved = [], False
+    updates, is_first_update = [], True
 
     for index, minibatch in enumerate(minibatches):
         sums: dict[str, float] = defaultdict(float)
         # Each micro-batch is one forward pass. Their gradients add up to that of the mean over the mini-batch's tokens.
+        # Steps with the same prompt and reply are merged and scored once. `batch.counts` says how many steps each
+        # token stands for, and `batch.total(x)` is the sum of `counts * x`.
         for batch in micro_batches(policy, reference, minibatch, entropy=bool(config.entropy_weight)):
-            # Until the first step, the old policy is this one, so its log-probabilities need no pass of their own.
-            old_logprobs = batch.old_logprobs if weights_have_moved else batch.logprobs.detach()
+            # In the first update, the old policy is this one, so its log-probabilities need no pass of their own.
+            old_logprobs = batch.logprobs.detach() if is_first_update else batch.old_logprobs
             loss = policy_loss(batch.logprobs, old_logprobs, batch.sampler_logprobs, batch.advantages, config)
-            loss = loss.sum(dim=0) - config.entropy_weight * batch.counts * batch.entropy  # (tokens,)
+            loss = loss.sum(dim=0)  # Adds the rows of the positive and the negative advantages, which gives (tokens,).
+            loss = loss - config.entropy_weight * batch.counts * batch.entropy
             if batch.reference_logprobs is not None:
                 kl = kl_penalty(batch.logprobs, batch.reference_logprobs)
                 loss = loss + config.kl_weight * batch.counts * kl
@@ -176,9 +179,10 @@ def update_policy(
             sums["sampler_gap"] += batch.total((batch.logprobs - batch.sampler_logprobs).abs())
 
         sums = parallel.all_reduce(sums)
-        if sums["tokens"] and not weights_have_moved:
-            weights_have_moved = True
-            # Later mini-batches take the sampler's log-probabilities as the old ones, unless those are too far off.
+        if sums["tokens"] and is_first_update:
+            is_first_update = False
+            # Later mini-batches use the sampler's log-probabilities as the old ones. If those are too far off, this is
+            # the last chance to score them under the old weights.
             if sums["sampler_gap"] / sums["tokens"] > MAX_SAMPLER_GAP:
                 recompute_old_logprobs(policy, minibatches[index + 1 :])
 
@@ -198,13 +202,13 @@ def policy_loss(
 ) -> Tensor:
     """Compute PPO's clipped loss for each token, in the shape of `advantages`.
 
-    Steps with the same prompt and reply are merged and scored once. That is exact for any loss that, for advantages
-    of one sign, is proportional to the advantage. A term without the advantage is multiplied by `batch.counts`.
+    The advantages of merged steps are summed, the positive and the negative ones apart, because PPO clips by sign.
+    So a new loss must be linear in the advantage within each sign.
 
     Args:
         logprobs: (tokens,) under the policy as it is now. Only these have a gradient.
         old_logprobs: (tokens,) under the policy as it was at the start of the iteration.
-        sampler_logprobs: (tokens,) as the sampler reported them. They differ from the old ones by its rounding.
+        sampler_logprobs: (tokens,) as the sampler reported them. The old ones equal these up to rounding.
         advantages: (2, tokens): the sum of the merged steps' positive advantages, and the sum of their negative ones.
     """
     ratio = (logprobs - old_logprobs).exp()

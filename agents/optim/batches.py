@@ -15,7 +15,7 @@ from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, TokenizedReply
 from tjpo_gym.errors import InputError
 
-Step = tuple[Sample, float]  # What was sampled, and its advantage.
+TrainingSample = tuple[Sample, float]  # What was sampled, and its advantage.
 
 _MAX_ADVANTAGE = 1e16  # The gradient's norm squares it, in float32.
 
@@ -57,7 +57,7 @@ class MicroBatch(NamedTuple):
 
 
 def make_minibatches(
-    steps: Sequence[Step], config: TrainConfig, parallel: DataParallel, *, keep_zero_advantages: bool
+    steps: Sequence[TrainingSample], config: TrainConfig, parallel: DataParallel, *, keep_zero_advantages: bool
 ) -> list[Minibatch]:
     """Cut the steps into equal mini-batches. They are not shuffled, since a group's repeats merge only if together."""
     if not (largest := np.abs([advantage for _, advantage in steps]).max()) < _MAX_ADVANTAGE:

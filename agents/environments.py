@@ -103,11 +103,8 @@ class Environments:
         self._fits = policy.encode.fits
         prompt, info = self._first_turn(self.for_training)
         policy.encode(prompt)
-        if info["prompt_cut"] == "prompt":
-            raise InputError(
-                "the first prompt is too long even without its observation; use a shorter prompt, "
-                "or raise max_prompt_tokens as far as the model's context holds it and the reply."
-            )
+        if info["prompt_cut"]:
+            logging.getLogger(__name__).warning("Warning: the first prompt is already too long, and loses its middle.")
         if self._config.replies == "constrained":
             conventions.require_sayable(conventions.admissible_actions(info))
 

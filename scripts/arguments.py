@@ -88,6 +88,7 @@ def _value(text: str) -> Any:
     if text.startswith(("[", "{")):
         with suppress(ValueError):
             return json.loads(text)
+    text = text if os.sep == "\\" else with_line_breaks(text)  # On Windows, it is likelier to be a path.
     if text.startswith("[") and text.endswith("]"):  # The shell has taken the quotes off the words of a list.
         return [_WORDS.get(word.strip().lower(), word.strip()) for word in text[1:-1].split(",")]
-    return text if os.sep == "\\" else with_line_breaks(text)  # On Windows, it is likelier to be a path.
+    return text

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from traceback import format_exception
 
 from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
 from tjpo_gym.scripts import check, evaluate, play, report, train
@@ -20,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it holds few characters.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # An environment's exception may quote its text.
+    sys.excepthook = lambda *error: print(printable("".join(format_exception(*error))), end="", file=sys.stderr)
     try:
         if name in ("-h", "--help"):
             print("usage: tjpo COMMAND [--help]\n")

@@ -27,7 +27,7 @@ class Step:
     @property
     def valid(self) -> bool:
         """False if the reply did not parse or the environment rejected the command."""
-        return bool(self.info.get("action_valid", True))
+        return (valid := self.info.get("action_valid")) is None or bool(valid)
 
 
 @dataclass(frozen=True, slots=True)

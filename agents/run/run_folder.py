@@ -183,4 +183,4 @@ def as_json(content: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gG" else str(value)

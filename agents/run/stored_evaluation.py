@@ -72,11 +72,14 @@ def _strict_json(content: Any, indent: int | None = None) -> str:
     return json.dumps(json.loads(as_json(content), parse_constant=lambda _: None), indent=indent, allow_nan=False)
 
 
-def _without_large_arrays(value: Any, name: str, left_out: set[str]) -> Any:
+def _without_large_arrays(value: Any, name: str, left_out: set[str], within: tuple[int, ...] = ()) -> Any:
+    if id(value) in within:
+        return "<left out: it contains itself>"
+    within += (id(value),)
     if isinstance(value, dict):
-        return {key: _without_large_arrays(part, f"{name}[{key!r}]", left_out) for key, part in value.items()}
+        return {key: _without_large_arrays(part, f"{name}[{key!r}]", left_out, within) for key, part in value.items()}
     if isinstance(value, list | tuple) and value and not isinstance(value[0], str | int | float):
-        return [_without_large_arrays(part, name, left_out) for part in value]
+        return [_without_large_arrays(part, name, left_out, within) for part in value]
     array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
     if isinstance(array, np.ndarray) and array.size > _LARGEST_ARRAY and array.dtype.kind not in "UO":
         left_out.add(name)

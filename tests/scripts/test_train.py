@@ -186,10 +186,10 @@ def test_an_old_run_stays_whole_until_the_new_one_has_trained(linked):
 
 
 def test_words_and_line_breaks_mean_what_people_mean_by_them():
-    values = ["a=false", "b=TRUE", "c=[true,x]", 'd={"e": null}', "f='false'", r"g=x\ny", "h=none"]
+    values = ["a=false", "b=TRUE", r"c=[true,x\ny]", 'd={"e": null}', "f='false'", r"g=x\ny", "h=none"]
     switches = ["--credit-on-routes=False", "--credit-among-successes", "false", "--overwrite=true", "--resume=False"]
     config = parse(["tiny", "--env", "Any-v0", "--env-kwargs", *values, *switches, "--prompt", r"a\n\\n\boxed"])
-    assert list(config.env_kwargs.values()) == [False, True, [True, "x"], {"e": None}, "false", "x\ny", "none"]
+    assert list(config.env_kwargs.values()) == [False, True, [True, "x\ny"], {"e": None}, "false", "x\ny", "none"]
     assert (config.credit_on_routes, config.credit_among_successes, config.resume) == (False, False, False)
     assert (config.overwrite, config.prompt) == (True, "a\n" + r"\n\boxed")
 

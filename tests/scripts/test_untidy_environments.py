@@ -89,6 +89,41 @@ def test_a_flag_that_is_neither_true_nor_false_is_refused_with_its_step(untidy, 
     assert f"gave {value!r}. This happened at step 2 of task 'house" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("position", "name"), [(2, "terminated"), (3, "truncated")])
+def test_so_is_an_end_that_is_neither(untidy, capsys, position, name):
+    class Vague(Doors):
+        def step(self, action):
+            return tuple("False" if index == position else part for index, part in enumerate(super().step(action)))
+
+    untidy(Vague)
+    assert tjpo(TRAIN) == 2
+    assert f"{name} must be True, False, 1 or 0; the environment gave 'False'. This" in capsys.readouterr().err
+
+
+def test_a_flag_of_none_is_no_flag_and_odd_info_is_stored(untidy):
+    circle = {}
+    circle["me"] = circle
+    untidy(with_info(lambda env: {"is_success": None, "action_valid": None, "circle": circle, "n": np.longdouble(1)}))
+    assert tjpo("eval random --env Untidy-v0 --tasks 1 --out played") == 0
+    figures = json.loads(Path("played/eval.json").read_bytes())
+    assert (figures["success"], figures["invalid_rate"]) == (1, 0)
+
+
+def test_a_task_that_is_too_long_is_cut_with_a_warning(untidy, caplog):
+    untidy(with_info(lambda env: {"task": "Read this contract. " * 700}))
+    assert tjpo(f"{TRAIN} --max-prompt-tokens 60") == 0
+    assert "the first prompt is already too long" in caplog.text
+
+
+def test_info_without_a_pickle_names_its_step_and_a_traceback_controls_no_terminal(capsys):
+    with pytest.raises(Exception, match="pickle") as caught:
+        tjpo("eval random --env mine:Doors-v0 --env-kwargs fault=lambda --workers 1")
+    caught.value.add_note(ODD)
+    sys.excepthook(caught.type, caught.value, caught.tb)
+    printed = capsys.readouterr().err
+    assert ("at step 0 of task 'house" in printed, r"\x1b[2J" in printed, "\x1b" in printed) == (True, True, False)
+
+
 @pytest.mark.parametrize("value", [0, 1, 1.0, np.True_, np.float32(0)])
 def test_zero_and_one_are_flags(untidy, value):
     untidy(with_info(lambda env: {"is_success": value, "action_valid": value}))

@@ -94,20 +94,19 @@ def require_task(task_id: str, first_observation: Any, info: Info) -> None:
 
 def is_success(reward: float, terminated: bool, info: Info) -> bool:
     """Say whether a step wins: by `info["is_success"]`, or else by ending the episode with a positive reward."""
-    return _flag(info, "is_success", terminated and reward > 0)
+    return as_flag('info["is_success"]', info.get("is_success"), default=terminated and reward > 0)
 
 
 def is_valid(info: Info) -> bool:
     """Say whether the environment accepted the last command."""
-    return _flag(info, "action_valid", True)
+    return as_flag('info["action_valid"]', info.get("action_valid"), default=True)
 
 
-def _flag(info: Info, key: str, default: bool) -> bool:
-    value = info.get(key, default)
-    # NaN and "false" would count as true.
+def as_flag(name: str, value: Any, *, default: bool = False) -> bool:
+    """Read true, false, 1 or 0, and None as the `default`. NaN and "false" are refused, as they would count as true."""
     if type(value) is not bool and value is not None and not (np.size(value) == 1 and value in (0, 1)):
-        raise InputError(f'info["{key}"] must be True, False, 1 or 0; the environment gave {value!r}.')
-    return bool(value)
+        raise InputError(f"{name} must be True, False, 1 or 0; the environment gave {value!r}.")
+    return bool(default if value is None else value)
 
 
 def listed_actions(info: Info) -> tuple[str, ...]:

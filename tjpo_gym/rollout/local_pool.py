@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import gymnasium
 
-from tjpo_gym.contract.conventions import is_success, is_valid, task_of
+from tjpo_gym.contract.conventions import as_flag, is_success, is_valid, task_of
 from tjpo_gym.errors import InputError, WorkerError
 from tjpo_gym.records import Info
 
@@ -56,7 +56,7 @@ class LocalEnvPool:
     def __init__(self, make_env: EnvFactory, announce: Callable[[object], None] = lambda _: None) -> None:
         self._make_env, self._announce = make_env, announce
         self._envs: dict[int, gymnasium.Env] = {}
-        self._contexts: dict[int, StepContext] = {}
+        self.contexts: dict[int, StepContext] = {}
 
     def send(self, method: Method, calls: Calls) -> None:
         self._request = method, calls
@@ -72,7 +72,7 @@ class LocalEnvPool:
                 closing.callback(self._close_one, self._envs.popitem()[1])
 
     def reset(self, index: int, arguments: dict[str, Any]) -> tuple:
-        context = self._contexts[index] = StepContext(arguments)
+        context = self.contexts[index] = StepContext(arguments)
         self._announce(context)
         with context:
             if index not in self._envs:
@@ -81,14 +81,16 @@ class LocalEnvPool:
         return observation, info
 
     def step(self, index: int, action: Any) -> tuple:
-        context = self._contexts[index]
+        context = self.contexts[index]
         context.advance(action)
         self._announce(context)
         with context:
             result = self._envs[index].step(action)
             if not math.isfinite(result[1]):
                 raise InputError(f"a reward must be finite; the environment gave {result[1]}.")
-            is_success(float(result[1]), result[2], result[4]), is_valid(result[4])  # Here, a wrong flag gets its step.
+            # The flags are read here so that a wrong one is reported with its step.
+            is_success(float(result[1]), as_flag("terminated", result[2]), result[4])
+            as_flag("truncated", result[3]), is_valid(result[4])
         return result
 
     def _close_one(self, env: gymnasium.Env) -> None:

@@ -72,7 +72,7 @@ class WorkerEnvPool:
             )
         if isinstance(answer, Exception):
             raise answer
-        return answer
+        return {index: pickle.loads(result) for index, result in answer.items()}
 
     def close(self) -> None:
         """Give the worker time to finish its batch and to close each environment, and then end it."""
@@ -97,9 +97,14 @@ def _serve(make_env: EnvFactory, pipe: Connection, heartbeat: Heartbeat) -> None
         while request := pipe.recv():
             try:
                 pool.send(*request)
-                pipe.send(pool.receive())
+                pipe.send({index: _pickled(result, pool, index) for index, result in pool.receive().items()})
             except Exception as error:
                 pipe.send(_portable(error))
+
+
+def _pickled(result: tuple, pool: LocalEnvPool, index: int) -> bytes:
+    with pool.contexts[index]:  # So that an `info` that has no pickle is reported with its step.
+        return pickle.dumps(result)
 
 
 def _exit_with_the_parent() -> None:

@@ -17,6 +17,7 @@ from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.sampling.engine import Decoding
+from tjpo_gym.contract.descriptor_names import find_reply_format
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 
@@ -31,7 +32,7 @@ class Agent(NamedTuple):
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         """Put the run's wrappers around a bare environment, so that it gives the prompts that the policy knows."""
-        return wrap(env, self.config, self.policy.encode.fits)
+        return wrap(env, self.config, self.policy.encode)
 
 
 def load_agent(source: str, config: TrainConfig | None = None) -> Agent:
@@ -61,12 +62,20 @@ def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainCon
     """Make a constrained or a free-text policy of a model, as the settings say."""
     if config.gradient_checkpointing:
         checkpoint_layers(model)
-    packed = PackedModel(model, token_budget=config.token_budget, bf16=config.precision == "bf16")
+    packed = PackedModel(
+        model,
+        token_budget=config.token_budget,
+        bf16=config.precision == "bf16",
+        conversations=config.context == "messages",
+    )
     limit, embeddings = _prompt_limit(config, packed.context), model.get_input_embeddings().num_embeddings
-    encode = PromptEncoder(tokenizer, limit, embeddings, config.chat_date)
+    encode = PromptEncoder(tokenizer, limit, embeddings, config)
+    reply_format = find_reply_format(config.reply_format or "tags")
     if config.replies == "constrained":
-        return ConstrainedPolicy(packed, encode)
-    return FreeTextPolicy(packed, encode, max_reply_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size)
+        return ConstrainedPolicy(packed, encode, reply_format)
+    return FreeTextPolicy(
+        packed, encode, reply_format, max_reply_tokens=config.max_reply_tokens, batch_size=config.decode_batch_size
+    )
 
 
 def _prompt_limit(config: TrainConfig, context: int | None) -> int | None:

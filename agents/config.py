@@ -11,14 +11,18 @@ from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, Posi
 
 from tjpo_gym.errors import InputError
 
+DATASET_ENV = "tjpo_gym/Dataset-v0"
 HEAD_WIDTH = 16
+_OF_A_DATASET = {"dataset": "data", "reward": "reward", "tools": "tools"}  # With their names in the environment.
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
-    | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every"}
+    | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every", "env_threads"}
 )
 # These change the rest of a run. A resume takes them all the same, since errors advise it, and says so.
-CHANGEABLE_ON_RESUME = frozenset({"iterations", "learning_rate", "warm_start_learning_rate", "max_prompt_tokens"})
+CHANGEABLE_ON_RESUME = frozenset(
+    {"iterations", "learning_rate", "warm_start_learning_rate", "max_prompt_tokens", "max_env_error_rate"}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,12 +47,29 @@ class RunConfig:
 class EnvironmentConfig:
     """The environment, its prompts and its replies."""
 
-    env: str
+    env: str = ""
     """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, for training and evaluation."""
+    dataset: str | None = None
+    """Train on this file or hub name of prompts, in place of an environment, and evaluate on its test split."""
+    reward: str | None = None
+    """The dataset's reward function, as module:attribute. It is called as TRL calls it."""
+    tools: str | None = None
+    """The dataset's tools, as module:attribute: a list of Python functions with type annotations."""
+    context: Literal["prompt", "messages"] | None = "prompt"
+    """One prompt a step, or the episode as a conversation. None takes messages if the environment has tools."""
+    system_prompt: str | None = None
+    """The start of the system message."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the chat template, such as enable_thinking=False."""
+    reply_format: str | None = "tags"
+    """How the command is taken from a reply: tags, raw, boxed, tool-calls or module:function. None takes tool-calls
+    if the environment has tools, and else tags."""
     prompt: str | None = None
-    """A template with any of {rules}, {task}, {history}, {observation}, {actions} and {info[KEY]}."""
+    """A template with any of {rules}, {task}, {history}, {observation}, {actions}, {request} and {info[KEY]}."""
+    keep_first_observation: bool = False
+    """Keep it in the default prompt if the environment has no rules and no task, which may then be in it."""
     history: NonNegativeInt = 2
     """Past steps in the prompt."""
     max_prompt_tokens: PositiveInt | None = None
@@ -74,6 +95,10 @@ class EnvironmentConfig:
     groups, and at least one group of the evaluation."""
     workers: NonNegativeInt = 0
     """Processes for the environments. 0 runs them in the trainer's, which is fastest unless they are slow."""
+    env_threads: NonNegativeInt = 0
+    """Environments that each process steps at once, for those that wait on a server or a subprocess."""
+    max_env_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Drop an episode whose environment raises or times out, until more than this share has been dropped."""
     worker_timeout: PositiveFloat = 600.0
     """Seconds after which a worker that is still in one reset or step counts as hung."""
 
@@ -95,8 +120,8 @@ class AdvantageConfig:
     diversity_weight: NonNegativeFloat = 0.5
     """The weight of TJPO's diversity credit. 0 leaves the base advantage as it is."""
     descriptor: str | None = None
-    """One of the environment's, a template (commands, verbs, transitions, visits, visits=KEY) or module:attribute.
-    By default, the environment's first, or a template if it has none."""
+    """One of the environment's, a template (commands, verbs, tools, words, transitions, visits, visits=KEY) or
+    module:attribute. By default, the environment's first, or a template if it has none."""
     functional: Literal["pairwise", "determinantal"] = "pairwise"
     """How the diversity of a group is measured."""
     credit_on_routes: bool = False
@@ -237,6 +262,23 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             date.fromisoformat(self.chat_date)
         except (TypeError, ValueError):
             raise InputError(f"chat_date must be a day, such as '2025-12-31'; got {self.chat_date!r}.") from None
+        if given := {key: value for name, key in _OF_A_DATASET.items() if (value := getattr(self, name)) is not None}:
+            if self.env not in ("", DATASET_ENV):
+                raise InputError(
+                    f"dataset, reward and tools are for {DATASET_ENV}, and env is {self.env!r}; leave one out."
+                )
+            # They are short for these settings, which alone are stored.
+            settings = {
+                "env": DATASET_ENV,
+                "env_kwargs": self.env_kwargs | given,
+                "eval_split": self.eval_split or "test",
+            }
+            for name, value in (settings | dict.fromkeys(_OF_A_DATASET)).items():
+                object.__setattr__(self, name, value)
+        if self.context == "messages" and self.prompt:
+            raise InputError(
+                "a prompt template cannot act in a conversation; use system_prompt, or the context prompt."
+            )
         if self.resume and (self.overwrite or not self.out):
             raise InputError("resume needs the run's folder as out, and cannot be combined with overwrite.")
         if self.dual_clip is not None and self.dual_clip <= 1:
@@ -263,7 +305,7 @@ SECTIONS: tuple[Any, ...] = TrainConfig.__bases__[::-1]
 _VALIDATORS = {
     name: TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
     for name, hint in get_type_hints(TrainConfig, include_extras=True).items()
-    if name not in ("env", "env_kwargs", "eval_env_kwargs", "eval_split", "model")
+    if name not in ("env", "env_kwargs", "eval_env_kwargs", "eval_split", "model", *_OF_A_DATASET)
 }
 
 

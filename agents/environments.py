@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,24 +14,39 @@ from gymnasium.wrappers import TimeLimit
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.policy.base import LanguagePolicy
-from tjpo_gym.contract import conventions
-from tjpo_gym.contract.conventions import max_steps_of, optional_attribute, raw_observation, state_of
-from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
+from tjpo_gym.agents.policy.prompts import PromptEncoder
+from tjpo_gym.contract.conventions import (
+    admissible_actions,
+    max_steps_of,
+    optional_attribute,
+    state_of,
+)
+from tjpo_gym.contract.descriptor_names import find_descriptors, find_reply_format, own_descriptors
 from tjpo_gym.contract.registry import closed_on_error, make_by_id
+from tjpo_gym.contract.replies import FORMATS, require_sayable
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import InputError, WorkerError
 from tjpo_gym.hashing import derive_seed, fingerprint
 from tjpo_gym.metrics import evenly_spaced
-from tjpo_gym.probing.probe import random_groups
+from tjpo_gym.probing.probe import Probed, random_groups
 from tjpo_gym.records import Episode, Info, InterventionCase
 from tjpo_gym.rollout.local_pool import EnvFactory
 from tjpo_gym.rollout.players import ExpertAdvice
 from tjpo_gym.rollout.runner import GroupRunner, Task
 from tjpo_gym.rollout.vector import VectorEnv
-from tjpo_gym.wrappers import AnchorState, Constraint, DescriptorFeatures, Disruption, HistoryPrompt, ParseAction
+from tjpo_gym.wrappers import (
+    AnchorState,
+    Constraint,
+    Conversation,
+    DescriptorFeatures,
+    Disruption,
+    HistoryPrompt,
+    ParseAction,
+)
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
 _MOST_GROUPS_BY_DEFAULT = 64
+_TRIES_TO_START = 10  # For an environment that is allowed to fail at times.
 
 
 class Environments:
@@ -53,16 +69,19 @@ class Environments:
                     "Warning: eval_split and eval_env_kwargs do not act on an environment that is made in Python; "
                     "only make_eval_env gives the evaluation other tasks."
                 )
-        self.intervention, self._config = intervention, config
-        self._fits: Callable[[str], bool] | None = None  # Whether a prompt is short enough, once there is a tokenizer.
+        self.intervention, self.config = intervention, config
+        self._encode: PromptEncoder | None = None  # Once there is a tokenizer.
         self._make_bare = make_env or partial(make_by_id, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(make_by_id, config.env, self.eval_kwargs)
         groups = min(math.ceil(config.groups / int(os.environ.get("WORLD_SIZE", 1))), _MOST_GROUPS_BY_DEFAULT)
         self._max_envs = config.max_envs or max(groups * config.group_size, config.eval_rollouts)
         self._pool_options: dict[str, Any] = {"workers": config.workers, "timeout": config.worker_timeout}
+        self._pool_options |= {"threads": config.env_threads, "max_error_rate": config.max_env_error_rate}
         make_for_evaluation = partial(_for_evaluation, self._make_bare_eval)
-        if config.workers:  # An environment that hangs or dies as it opens then does so where that is noticed.
-            self._first_turn(self._make_bare), self._first_turn(make_for_evaluation)
+        # An environment that hangs or dies as it opens does so here, in a worker if there are any.
+        first_observation, first_info = self._first_turn(lambda: Probed(self._make_bare()))
+        if config.workers:
+            self._first_turn(make_for_evaluation)
         if intervention:
             with _opened(partial(_with_intervention, make_for_evaluation, intervention, None)) as env:
                 cases = env.get_wrapper_attr("cases")
@@ -88,7 +107,15 @@ class Environments:
         probe = partial(random_groups, self._make_bare, max_envs=self._max_envs, **self._pool_options)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, config.descriptor)
         self.eval_descriptors = self.descriptors | of_its_own
-        first_observation = raw_observation(*self._first_turn(self.for_training))
+        has_tools, self._has_tools = "offered_tools" in first_info, bool(first_info.get("offered_tools"))
+        self.config = replace(
+            config,
+            descriptor=self.descriptor,
+            context=config.context or ("messages" if has_tools and not config.prompt else "prompt"),
+            reply_format=config.reply_format or ("tool-calls" if has_tools else "tags"),
+        )
+        self.reply_format = find_reply_format(self.config.reply_format)
+        self._first_turn(self.for_training)
         self.tasks_fingerprint = fingerprint([str(first_observation), list(map(str, [*task_ids, *self.eval_tasks]))])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,42 +127,62 @@ class Environments:
 
     def fit_prompts_to(self, policy: LanguagePolicy) -> None:
         """Hold prompts to the policy's limit from now on, and raise now what its first step would raise."""
-        self._fits = policy.encode.fits
+        self._encode = policy.encode
         prompt, info = self._first_turn(self.for_training)
-        policy.encode(prompt)
+        self.first_prompt = policy.encode.decode(policy.encode(prompt))
+        policy.encode.template.warn_of_unused_arguments()
+        config, mark = self.config, self.reply_format.mark
+        if config.context == "prompt" and config.reply_format == "tool-calls" and self._has_tools:
+            mark = "<tool_call>"  # In a conversation, the chat template asks for its own kind of call.
+        if config.replies == "free" and mark not in prompt + self.first_prompt and not config.warm_start_steps:
+            logging.getLogger(__name__).warning("Warning: the prompt never asks for %s; add {request} to it.", mark)
         if info["prompt_cut"]:
             logging.getLogger(__name__).warning("Warning: the first prompt is already too long, and loses its middle.")
-        if self._config.replies == "constrained":
-            conventions.require_sayable(conventions.admissible_actions(info))
+        if self.config.replies == "constrained":
+            require_sayable(admissible_actions(info), self.reply_format)
 
     def for_training(self, *, expert: bool = False) -> gymnasium.Env:
         descriptors = {self.descriptor: self.descriptors[self.descriptor]}
-        return wrap(self._make_bare(), self._config, self._fits, descriptors, expert=expert)
+        return wrap(self._make_bare(), self.config, self._encode, descriptors, expert=expert)
 
     def for_evaluation(self, *, expert: bool = False) -> gymnasium.Env:
-        return wrap(self._make_bare_eval(), self._config, self._fits, expert=expert)
+        return wrap(self._make_bare_eval(), self.config, self._encode, expert=expert)
 
     def _first_turn(self, make_env: EnvFactory) -> tuple[Any, Info]:
-        options = self._pool_options | {"workers": min(self._config.workers, 1)}
-        with closing(VectorEnv(make_env, **options)) as envs:
-            return envs.call("reset", {0: {"seed": 0}})[0]
+        config = self.config
+        options: dict[str, Any] = {"timeout": config.worker_timeout, "returns_errors": config.max_env_error_rate > 0}
+        with closing(
+            VectorEnv(make_env, workers=min(config.workers, 1), threads=config.env_threads, **options)
+        ) as envs:
+            for _ in range(_TRIES_TO_START):
+                if not isinstance(start := envs.call("reset", {0: {"seed": 0}})[0], Exception):
+                    return start
+        raise start
 
 
 def wrap(
     bare: gymnasium.Env,
     config: TrainConfig,
-    fits: Callable[[str], bool] | None,
+    encode: PromptEncoder | None,
     descriptors: Mapping[str, Descriptor] | None = None,
     *,
     expert: bool = False,
 ) -> gymnasium.Env:
     """Put a run's wrappers around an environment, innermost first, so that it takes replies and gives prompts."""
-    is_free = config.replies == "free"
+    is_free, fits = config.replies == "free", encode.fits if encode else None
+    reply_format = find_reply_format(config.reply_format or "tags")
+    think = is_free and config.chat_template_kwargs.get("enable_thinking", True)
+    if encode and reply_format is FORMATS["tool-calls"]:
+        parse = encode.template.parse_calls
+        reply_format = reply_format._replace(parse=lambda reply: parse(reply, optional_attribute(bare, "tools") or ()))
+    if encode and bare.has_wrapper_attr("_encode_completion"):  # A dataset's reward function may ask for tokens.
+        bare.set_wrapper_attr("_encode_completion", encode.encode_reply)
     with closed_on_error(bare):
         env: gymnasium.Env = DescriptorFeatures(ExpertAdvice(bare) if expert else bare, descriptors or {})
         env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
         env = ParseAction(
             env,
+            reply_format=reply_format,
             penalty=config.invalid_penalty,
             penalize_rejected=config.penalize_rejected,
             require_thought=config.require_thought and is_free,
@@ -143,7 +190,12 @@ def wrap(
             no_action_cost=config.no_action_cost,
         )
         env = TimeLimit(env, max_steps_of(bare))
-        return HistoryPrompt(env, history=config.history, template=config.prompt, think=is_free, fits=fits)
+        if config.context == "messages":
+            return Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
+        keep_first = config.keep_first_observation
+        return HistoryPrompt(
+            env, history=config.history, template=config.prompt, think=think, keep_first=keep_first, fits=fits
+        )
 
 
 @contextmanager

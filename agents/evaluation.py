@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from gymnasium.wrappers import TimeLimit
+
 from tjpo_gym import metrics
 from tjpo_gym.agents.agent import eval_decoding, load_agent
 from tjpo_gym.agents.config import TrainConfig
@@ -12,9 +14,10 @@ from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.monitor import count_cut_prompts
 from tjpo_gym.agents.run.run import Evaluation
+from tjpo_gym.agents.sampling.engine import Decoding
 from tjpo_gym.contract.conventions import raw_observation
 from tjpo_gym.hashing import fingerprint
-from tjpo_gym.records import Group, Policy
+from tjpo_gym.records import Group, Policy, Step
 from tjpo_gym.rollout.players import Expert, random_player
 
 SCRIPTED: dict[str, Policy] = {"expert": Expert(), "random": random_player}
@@ -30,15 +33,27 @@ def evaluate(
     with environments.runner(make_env, config.eval_rollouts) as runner, memory_advice("sampling"):
         groups = parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
     figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
-    return figures | {"cut_prompts": count_cut_prompts(groups)}, groups
+    dropped = 1 - figures["episodes"] / (len(environments.eval_tasks) * config.eval_rollouts)
+    return figures | {"cut_prompts": count_cut_prompts(groups), "env_error_rate": dropped}, groups
 
 
 def evaluate_by_name(name: str, config: TrainConfig, environments: Environments) -> Evaluation:
     """Evaluate a scripted player, a run, a checkpoint or a Hugging Face model."""
-    player = SCRIPTED.get(name) or load_agent(name, config).policy
+    config, player = environments.config, SCRIPTED.get(name) or load_agent(name, environments.config).policy
     if isinstance(player, LanguagePolicy):
         environments.fit_prompts_to(player)
     return evaluate(player, config, environments, DataParallel(choose_device(config)))
+
+
+def try_model(config: TrainConfig) -> tuple[str, list[Step]]:
+    """Return the first prompt as the model reads it, and the first step of a few episodes that it plays."""
+    environments = Environments(config, None, None)
+    policy = load_agent(str(config.model), environments.config).policy
+    environments.fit_prompts_to(policy)
+    sampler = policy.decoded_with(Decoding(config.temperature)).sampler()
+    with environments.runner(lambda: TimeLimit(environments.for_training(), 1), group_size=4) as runner:
+        groups = runner.collect(sampler, range(4))
+    return environments.first_prompt, [episode.steps[0] for group in groups for episode in group.episodes]
 
 
 def conditions(config: TrainConfig, environments: Environments, groups: list[Group]) -> dict[str, Any]:

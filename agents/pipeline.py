@@ -1,6 +1,5 @@
 """The stages of a run, in order: load the model, warm start, RL, and the evaluations between them."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +33,7 @@ def run_pipeline(
     signals: Signals,
 ) -> Path:
     """Train a policy, and return its run folder. Under torchrun, only rank 0 has the `locked` folder and writes."""
-    config = replace(config, descriptor=environments.descriptor)
+    config = environments.config
     parallel = DataParallel(choose_device(config))
     check_trackers(config)
     folder: Path = parallel.broadcast(lambda: locked and locked.folder)
@@ -90,7 +89,10 @@ def _starting_policy(
         model, tokenizer = load_model(str(source), config)
     else:
         examples = warm_start.gather_examples(config, environments)
-        texts, seed = warm_start.texts_of(examples), derive_seed("weights", config.seed)
+        texts, seed = (
+            warm_start.texts_of(examples, environments.reply_format.writer()),
+            derive_seed("weights", config.seed),
+        )
         model, tokenizer = build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
     policy = make_policy(model.to(parallel.device), tokenizer, config)
     environments.fit_prompts_to(policy)

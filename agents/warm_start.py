@@ -1,6 +1,6 @@
 """The warm start: supervised fine-tuning (SFT) on the environment's expert, before RL."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
 from tjpo_gym.agents.run.run import Run
-from tjpo_gym.contract.conventions import format_reply, listed_actions
+from tjpo_gym.contract.conventions import listed_actions
+from tjpo_gym.contract.replies import format_reply
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode, Policy, decision_points
@@ -36,21 +37,24 @@ class Example(NamedTuple):
 
 def gather_examples(config: TrainConfig, environments: Environments) -> list[Example]:
     """Play training tasks with the expert, or at random if there is no warm start, and return the distinct turns."""
-    player: Policy = Expert(noise=_EXPERT_NOISE) if config.warm_start_steps else random_player
+    write = environments.reply_format.writer()
+    player: Policy = (
+        Expert(noise=_EXPERT_NOISE, write=write) if config.warm_start_steps else partial(random_player, write=write)
+    )
     make_env = partial(environments.for_training, expert=bool(config.warm_start_steps))
     tasks = [derive_seed("warm start", config.seed, index) for index in range(config.warm_start_tasks)]
     examples: dict[Example, None] = {}
     with environments.runner(make_env, group_size=1) as runner:
         for start in trange(0, len(tasks), _TASKS_AT_ONCE, desc="examples", leave=False, disable=None):
             for group in runner.collect(player, tasks[start : start + _TASKS_AT_ONCE]):
-                examples |= dict.fromkeys(_examples_in(group.episodes[0]))
+                examples |= dict.fromkeys(example for episode in group.episodes for example in _examples_in(episode))
     return list(examples)
 
 
-def texts_of(examples: Iterable[Example]) -> Iterator[str]:
+def texts_of(examples: Iterable[Example], write: Callable[[str], str] = format_reply) -> Iterator[str]:
     for example in examples:
         yield example.prompt
-        yield from map(format_reply, example.commands or [example.advice or ""])
+        yield from map(write, example.commands or [example.advice or ""])
 
 
 def sft_targets(

@@ -15,7 +15,7 @@ import torch
 from replay import Side, reward_of
 from tjpo_gym import Group, Reply, Turn
 from tjpo_gym.agents import TrainConfig
-from tjpo_gym.contract.conventions import format_reply
+from tjpo_gym.contract.replies import format_reply
 
 
 class Step(NamedTuple):

@@ -15,11 +15,8 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from tjpo_gym.errors import InputError, require_choice
 
 REGISTRY = ConstructorRegistry()
+DICT_FLAGS = ("env_kwargs", "eval_env_kwargs", "chat_template_kwargs")
 _WORDS = {"true": True, "false": False, "null": None}
-
-
-class Typed(dict[str, Any]):
-    """Arguments that the user typed, even if they equal the preset's."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ def with_line_breaks(text: str) -> str:
 
 def normalized(arguments: Sequence[str], options: type) -> list[str]:
     """Write `--switch=false` and `--switch false` as tyro takes them, and refuse a flag that it would misread."""
-    for name in ("env_kwargs", "eval_env_kwargs"):
+    for name in DICT_FLAGS:
         if flags_in(arguments).count(name) > 1:  # tyro would keep only the last.
             flag = "--" + name.replace("_", "-")
             raise InputError(f"{flag} is given twice; put all of its values after one, as in {flag} a=1 b=2.")
@@ -68,7 +65,7 @@ def _keyword_arguments(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | No
     return PrimitiveConstructorSpec(
         nargs="*",
         metavar="NAME=VALUE ...",
-        instance_from_str=lambda pairs: Typed(map(_name_and_value, pairs)),
+        instance_from_str=lambda pairs: dict(map(_name_and_value, pairs)),
         is_instance=lambda value: isinstance(value, dict),
         str_from_instance=lambda values: [f"{name}={value!r}" for name, value in values.items()],
     )

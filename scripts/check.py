@@ -3,20 +3,36 @@
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from textwrap import indent
+from typing import Any, Literal
 
 import tyro
 
 from tjpo_gym.contract.registry import make_by_id
 from tjpo_gym.errors import InputError
 from tjpo_gym.scripts.arguments import REGISTRY, EnvOptions, normalized
+from tjpo_gym.scripts.presets import PRESETS
 from tjpo_gym.text import printable
 
 
 @dataclass(frozen=True)
 class Options(EnvOptions):
     """Each failure comes with its fix, and makes the exit status 1."""
+
+    model: str | None = None
+    """Also show this model's exact first prompt under the `llm` preset, and the share of its replies that parse."""
+    context: Literal["prompt", "messages"] | None = None
+    """As in `tjpo train`."""
+    reply_format: str | None = None
+    """As in `tjpo train`."""
+    system_prompt: str | None = None
+    """As in `tjpo train`."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """As in `tjpo train`."""
+    max_reply_tokens: int = 128
+    """The model's replies are cut off here."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,5 +50,14 @@ def main(arguments: Sequence[str]) -> int:
         print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         print(f"FAIL  {error!r} was raised\n      Fix: mend your last line in the traceback, or what that step gives.")
         failures += 1
+    if options.model and not failures:
+        from tjpo_gym.agents.evaluation import try_model
+
+        config = replace(PRESETS["llm"][1], precision="fp32", **vars(options))
+        prompt, replies = try_model(config)
+        unread = [step.reply for step in replies if not step.command]
+        print(printable(f"\nThe first prompt, as {options.model} reads it:\n{indent(prompt, '    ')}\n"))
+        print(f"{'WARN' if unread else 'ok':5} {len(replies) - len(unread)} of {len(replies)} first replies parse")
+        print(*(printable(f"      One that does not:\n{indent(reply, ' ' * 8)}\n") for reply in unread[:1]), end="")
     print(f"\n{options.env} " + (f"failed {failures} of the checks." if failures else "passed."))
     return int(failures > 0)

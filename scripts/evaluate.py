@@ -11,7 +11,7 @@ from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.scripts.arguments import REGISTRY, normalized
+from tjpo_gym.scripts.arguments import REGISTRY, normalized, with_line_breaks
 from tjpo_gym.scripts.presets import PRESETS
 
 
@@ -67,6 +67,18 @@ class Options:
     """The most environments that are open at once."""
     max_prompt_tokens: int | None = None
     """A longer prompt loses its oldest history, and then its middle."""
+    env_threads: int | None = None
+    """Environments that each process steps at once."""
+    max_env_error_rate: float | None = None
+    """Drop an episode whose environment raises or times out, until more than this share has been dropped."""
+    context: Literal["prompt", "messages"] | None = None
+    """One prompt a step, or the episode as a conversation."""
+    reply_format: str | None = None
+    """How the command is taken from a reply: tags, raw, boxed, tool-calls or module:function."""
+    system_prompt: str | None = None
+    """The start of the system message."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the chat template to add or change."""
     token_budget: int | None = None
     """Tokens in one forward pass."""
     decode_batch_size: int | None = None
@@ -127,17 +139,20 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
             # Its settings for an environment never acted, and the descriptor may have been that environment's own.
             base = replace(base, env=options.env, env_kwargs={}, eval_env_kwargs={}, eval_split=None, descriptor=None)
     else:
-        base = TrainConfig(env=tyro.MISSING)
+        base = TrainConfig(context=None, reply_format=None, keep_first_observation=True)
     if options.env and options.env != base.env:
-        split = None if isinstance(base.env, str) else base.eval_split
+        split = None if base.env else base.eval_split
         base = replace(base, env=options.env, env_kwargs={}, eval_env_kwargs={}, eval_split=split, descriptor=None)
-    if not isinstance(base.env, str):
+    if not base.env:
         raise InputError(f"{options.player} is no run folder, so say where it is to play, with --env or --preset.")
 
     typed = {name: value for name, value in vars(options).items() if value is not None and name not in _NO_SETTINGS}
     changes = {f"eval_{name}" if name in _PREFIXED else name: value for name, value in typed.items()}
+    changes["chat_template_kwargs"] = base.chat_template_kwargs | options.chat_template_kwargs
+    if options.system_prompt:
+        changes["system_prompt"] = with_line_breaks(options.system_prompt)
     if options.player in ("expert", "random"):  # They give the commands as they are, with no thought.
-        changes |= {"require_thought": False, "lowercase_commands": False}
+        changes |= {"require_thought": False, "lowercase_commands": False, "reply_format": "tags"}
     given = options.env_kwargs | ({"split": options.split} if options.split else {})
     # Unless the run was trained on it, the arguments may be ones that the environment cannot be made without.
     is_known = training and training["env"] == base.env and not training.get("made_env_in_python")

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-import tyro
-
 from tjpo_gym.agents import TrainConfig
 
 # GiGPO's published recipe, with the credit added.
 _RECIPE = TrainConfig(
-    env=tyro.MISSING,
     model="Qwen/Qwen2.5-1.5B-Instruct",
     precision="bf16",
     gradient_checkpointing=True,
     replies="free",
+    context=None,
+    reply_format=None,
+    keep_first_observation=True,
     max_prompt_tokens=2048,
     anchor="observation",
     warm_start_learning_rate=1e-5,  # For those who add a warm start. The tiny model's would ruin a pretrained one.
@@ -33,7 +33,14 @@ _RECIPE = TrainConfig(
 )
 
 # Lower case and a required thought would break tool calls, so only the two games get its rules for replies.
-_GAME_RECIPE = replace(_RECIPE, penalize_rejected=False, require_thought=True, lowercase_commands=True)
+_GAME_RECIPE = replace(
+    _RECIPE,
+    context="prompt",
+    reply_format="tags",
+    penalize_rejected=False,
+    require_thought=True,
+    lowercase_commands=True,
+)
 
 PRESETS = {
     "sokoban-tiny": (
@@ -78,7 +85,6 @@ PRESETS = {
     "tiny": (
         "A tiny transformer on the environment that --env names, which needs only admissible actions: no expert.",
         TrainConfig(
-            env=tyro.MISSING,
             prompt="{task}\n{history}\n{observation}",
             # Rewards are standardised, and a shorter route then stands a whole deviation ahead. The credit must too.
             diversity_weight=2.0,
@@ -134,5 +140,5 @@ PRESETS = {
         "The same for ALFWorld.",
         replace(_GAME_RECIPE, env="tjpo_gym/ALFWorld-v0", eval_split="valid_seen", descriptor="location"),
     ),
-    "llm": ("The same for the environment that --env names.", _RECIPE),
+    "llm": ("The same for the environment that --env names, or for a --dataset.", _RECIPE),
 }

@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
-from dataclasses import fields, make_dataclass, replace
+from dataclasses import fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from tjpo_gym.agents.config import SECTIONS
 from tjpo_gym.agents.launch import is_main_process
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.scripts.arguments import REGISTRY, Typed, flags_in, normalized, with_line_breaks
+from tjpo_gym.scripts.arguments import DICT_FLAGS, REGISTRY, flags_in, normalized, with_line_breaks
 from tjpo_gym.scripts.presets import PRESETS
 
+_TEXTS = ("prompt", "system_prompt")
 _OF_THE_GAME = ("descriptor", "eval_split", "lowercase_commands", "no_action_cost")
 # tyro groups the help by nested dataclasses, so it is given the sections side by side, and told to keep flags flat.
 _Sections = make_dataclass(
@@ -52,39 +53,35 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
         if not name:
             raise InputError("--resume needs a run's folder as --out; where there is none yet, also name a preset.")
     presets = {preset: (text, _in_sections(config)) for preset, (text, config) in PRESETS.items()}
-    config = _flat(tyro.extras.overridable_config_cli(presets, description=__doc__, args=arguments, **_TYRO))
-    config = replace(config, preset=name, prompt=config.prompt and with_line_breaks(config.prompt))
-    return _fitted_to_the_environment(config, PRESETS[arguments[0]][1], flags_in(arguments))
+    settings = _flat(tyro.extras.overridable_config_cli(presets, description=__doc__, args=arguments, **_TYRO))
+    settings |= {"preset": name} | {key: settings[key] and with_line_breaks(settings[key]) for key in _TEXTS}
+    return TrainConfig(**settings | _for_the_environment(settings, PRESETS[arguments[0]][1], flags_in(arguments)))
 
 
 def _in_sections(config: TrainConfig) -> Any:
     return _Sections(*(kind(**{one.name: getattr(config, one.name) for one in fields(kind)}) for kind in SECTIONS))
 
 
-def _flat(sections: Any) -> TrainConfig:
-    return TrainConfig(**{name: value for section in vars(sections).values() for name, value in vars(section).items()})
+def _flat(sections: Any) -> dict[str, Any]:
+    return {name: value for section in vars(sections).values() for name, value in vars(section).items()}
 
 
 def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainConfig:
     """Take the run's own settings, with the flags on top. `train` refuses those that conflict."""
     stored = run_folder.as_train_config(run_folder.read_config(folder))
-    config = _flat(tyro.cli(_Sections, default=_in_sections(stored), args=flags, **_TYRO))
-    return replace(
-        config,
-        preset=preset or stored.preset,
-        prompt=stored.prompt if config.prompt == stored.prompt else config.prompt and with_line_breaks(config.prompt),
-        env_kwargs=stored.env_kwargs | config.env_kwargs,
-        eval_env_kwargs=stored.eval_env_kwargs | config.eval_env_kwargs,
-    )
+    settings = _flat(tyro.cli(_Sections, default=_in_sections(stored), args=flags, **_TYRO))
+    for key in (key for key in _TEXTS if settings[key] not in (None, getattr(stored, key))):
+        settings[key] = with_line_breaks(settings[key])
+    settings |= {key: getattr(stored, key) | settings[key] for key in DICT_FLAGS}
+    settings["preset"] = preset or stored.preset
+    return TrainConfig(**settings)
 
 
-def _fitted_to_the_environment(config: TrainConfig, preset: TrainConfig, typed: Sequence[str]) -> TrainConfig:
+def _for_the_environment(settings: dict[str, Any], preset: TrainConfig, typed: Sequence[str]) -> dict[str, Any]:
     """Merge typed environment arguments into the preset's, which tyro would replace as a whole."""
-    given, given_for_eval = (
-        dict(values) if isinstance(values, Typed) else {} for values in (config.env_kwargs, config.eval_env_kwargs)
-    )
-    if config.env != preset.env:  # What the preset says of its own game does not hold for another.
-        untold: dict[str, Any] = {name: getattr(TrainConfig, name) for name in _OF_THE_GAME if name not in typed}
-        return replace(config, env_kwargs=given, eval_env_kwargs=given_for_eval, **untold)
+    given, for_eval = (dict(settings[key]) if key in typed else {} for key in ("env_kwargs", "eval_env_kwargs"))
+    if settings["env"] != preset.env:  # What the preset says of its own game does not hold for another.
+        untold = {name: getattr(TrainConfig, name) for name in _OF_THE_GAME if name not in typed}
+        return {"env_kwargs": given, "eval_env_kwargs": for_eval} | untold
     kept_for_eval = {name: value for name, value in preset.eval_env_kwargs.items() if name not in given}
-    return replace(config, env_kwargs=preset.env_kwargs | given, eval_env_kwargs=kept_for_eval | given_for_eval)
+    return {"env_kwargs": preset.env_kwargs | given, "eval_env_kwargs": kept_for_eval | for_eval}

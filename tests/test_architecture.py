@@ -35,7 +35,7 @@ def test_a_layer_imports_none_that_builds_on_it(layer):
 ORDERS = {
     "tjpo_gym": [
         "records errors hashing spaces text",
-        "contract.conventions",
+        "contract.conventions contract.replies",
         "descriptors templates routes diversity advantages metrics",
         "contract",
         "rollout",

@@ -11,12 +11,17 @@ Info = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """An action, and the observation, reward and `info` that followed it. `extra` is that of the policy's reply."""
+    """An action, and the observation, reward and `info` that followed it. `extra` is that of the policy's reply.
+
+    Under `ParseAction`, `reply` is the whole reply that the action came in, and `thought` its reasoning.
+    """
 
     observation: Any
     action: Any
     reward: float
     info: Info
+    reply: str = field(default="", kw_only=True)
+    thought: str = field(default="", kw_only=True)
     extra: Any = field(default=None, repr=False, compare=False, kw_only=True)
 
     @property

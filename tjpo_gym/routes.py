@@ -2,25 +2,36 @@
 
 from dataclasses import replace
 
-from tjpo_gym.contract.conventions import state_of
+from tjpo_gym.contract.conventions import raw_observation, state_of
+from tjpo_gym.contract.replies import canonical
 from tjpo_gym.records import Episode, Group, Step
 
 
 def erase_loops(episode: Episode) -> Episode:
-    """Remove every stretch that returns to an earlier state. The last step stays, since it ended the episode."""
+    """Remove every stretch that returns to an earlier state. The last step stays, since it ended the episode.
+
+    A lookup stays too: a valid step that leaves the state as it was, but gives an observation that is new to the
+    episode. Where such steps teach nothing, the environment says so by `info["is_lookup"]`.
+    """
     route: list[Step] = []
-    length_at = {state_of(episode.initial_observation, episode.initial_info): 0}
+    state = state_of(episode.initial_observation, episode.initial_info)
+    length_at, seen = {state: 0}, {str(raw_observation(episode.initial_observation, episode.initial_info))}
     for step in episode.steps[:-1]:
-        state = state_of(step.observation, step.info)
+        before, state = state, state_of(step.observation, step.info)
         route.append(step)
+        if step.info.get("is_lookup", True):
+            observation = str(raw_observation(step.observation, step.info))
+            if state == before and step.valid and observation not in seen:
+                length_at[state] = len(route)
+            seen.add(observation)
         del route[length_at.setdefault(state, len(route)) :]
-        while len(length_at) > len(route) + 1:
+        while next(reversed(length_at.values())) > len(route):
             length_at.popitem()
     return replace(episode, steps=(*route, *episode.steps[-1:]))
 
 
 def commands_of(episode: Episode) -> tuple[str, ...]:
-    return tuple(step.command for step in episode.steps)
+    return tuple(canonical(step.command) for step in episode.steps)
 
 
 def variety(group: Group) -> tuple[int, int]:

@@ -1,21 +1,34 @@
 """Ready-made descriptors. They work on any Gymnasium environment, text or not."""
 
 import re
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from tjpo_gym.contract.conventions import as_text, as_the_environment_saw, raw_observation
+from tjpo_gym.contract.replies import as_call, canonical
 from tjpo_gym.descriptors import Counts, Descriptor, Frequencies, as_vector, describe, require_descriptor
 from tjpo_gym.errors import InputError, require_choice, require_number
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode
 
-__all__ = ["Commands", "Concatenation", "EpisodeFunction", "Patterns", "Transitions", "Verbs", "Visits"]
+__all__ = [
+    "Commands",
+    "Concatenation",
+    "EpisodeFunction",
+    "Patterns",
+    "Tools",
+    "Transitions",
+    "Verbs",
+    "Visits",
+    "Words",
+]
 
-_SPARE_AXES = 64
+_SPARE_AXES, _WORD_AXES = 64, 256
 _WORD = re.compile(r"\w+")
 
 
@@ -23,7 +36,7 @@ class Named(Frequencies):
     """Counts names, with an axis for each known one. Others share spare axes by their hash, so they still differ."""
 
     def __init__(self, known: Iterable[Any] = ()) -> None:
-        names = dict.fromkeys(map(as_text, _listed("the known names", known)))
+        names = dict.fromkeys(as_text(canonical(name)) for name in _listed("the known names", known))
         self._axes = {name: axis for axis, name in enumerate(names)}
         self.labels = (*names, *(f"other {number}" for number in range(1, _SPARE_AXES + 1)))
 
@@ -41,11 +54,11 @@ class Commands(Named):
 
     def names(self, episode: Episode, time: int) -> Iterator[str]:
         if time:
-            yield as_text(episode.steps[time - 1].command)
+            yield as_text(canonical(episode.steps[time - 1].command))
 
 
 class Verbs(Named):
-    """How often each verb is used. A command's verb is its first word, in lower case."""
+    """How often each verb is used. A command's verb is its first word or the tool that it calls, in lower case."""
 
     def __init__(self, known: Iterable[Any] = ()) -> None:
         super().__init__(map(verb_of, _listed("the known verbs", known)))
@@ -53,6 +66,26 @@ class Verbs(Named):
     def names(self, episode: Episode, time: int) -> Iterator[str]:
         if time:
             yield verb_of(episode.steps[time - 1].command)
+
+
+class Tools(Named):
+    """How often each tool is called."""
+
+    def names(self, episode: Episode, time: int) -> Iterator[str]:
+        if time and (call := as_call(episode.steps[time - 1].command)):
+            yield call["name"]
+
+
+class Words(Frequencies):
+    """How often each word and pair of words stands in a step's thought, or else in its reply, on hashed axes."""
+
+    labels = tuple(f"words {axis}" for axis in range(_WORD_AXES))
+
+    def events(self, episode: Episode, time: int) -> Iterator[int]:
+        if time:
+            step = episode.steps[time - 1]
+            words = _WORD.findall((step.thought or step.reply or as_text(step.command)).lower())
+            yield from (zlib.crc32(gram.encode()) % _WORD_AXES for gram in [*words, *map(" ".join, pairwise(words))])
 
 
 class Transitions(Named):
@@ -151,6 +184,8 @@ class Concatenation:
 
 
 def verb_of(command: Any) -> str:
+    if call := as_call(command):
+        return call["name"].lower()
     text = as_text(command)
     return word.group().lower() if (word := _WORD.search(text)) else text
 

@@ -1,11 +1,13 @@
 """Gymnasium wrappers. Their order, innermost first:
 
 environment, `DescriptorFeatures`, `AnchorState`, `ParseAction`, Gymnasium's `TimeLimit`, `DiversityBonus`,
-`HistoryPrompt`. `Constraint` and `Disruption` change the task itself, so they go directly around the environment.
+`HistoryPrompt` or `Conversation`. `Constraint` and `Disruption` change the task itself, so they go directly around the
+environment.
 """
 
 from tjpo_gym.wrappers.anchor_state import AnchorState
 from tjpo_gym.wrappers.constraint import Constraint
+from tjpo_gym.wrappers.conversation import Conversation
 from tjpo_gym.wrappers.descriptor_features import DescriptorFeatures
 from tjpo_gym.wrappers.disruption import Disruption
 from tjpo_gym.wrappers.diversity_bonus import DiversityBonus
@@ -15,6 +17,7 @@ from tjpo_gym.wrappers.parse_action import ParseAction
 __all__ = [
     "AnchorState",
     "Constraint",
+    "Conversation",
     "DescriptorFeatures",
     "Disruption",
     "DiversityBonus",

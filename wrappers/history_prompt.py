@@ -8,7 +8,8 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.contract.conventions import format_reply, is_valid, listed_actions, optional_attribute
+from tjpo_gym.contract.conventions import is_valid, listed_actions, optional_attribute
+from tjpo_gym.contract.replies import FORMATS, describe_tools, request_for
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String
@@ -20,10 +21,9 @@ _HEADINGS = {
     "history": "Recent steps:\n",
     "observation": "Current observation:\n",
     "actions": "Admissible actions: ",
+    "request": "",
 }
 _INFO_FIELD = re.compile(r"\{info\[[^{}]+\}")
-_REQUEST = f"Reply with one action, as {format_reply('...')}."
-_REQUEST_TO_THINK = f"Think step by step inside <think>...</think>. Then give one action, as {format_reply('...')}."
 
 
 class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
@@ -31,7 +31,9 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
 
     The default prompt has the environment's `rules`, `info["task"]`, the last `history` steps, the observation and
     `info["admissible_actions"]`, as far as there are any. A `template` replaces it: a format string with any of
-    the fields `{rules}`, `{task}`, `{history}`, `{observation}`, `{actions}` and `{info[KEY]}`.
+    the fields `{rules}`, `{task}`, `{history}`, `{observation}`, `{actions}`, `{request}` and `{info[KEY]}`.
+    Where the environment has neither rules nor a task, they may be in its first observation alone, so with `keep_first`
+    the default prompt keeps that once it has left the history.
 
     With `think`, the default prompt asks for a thought before the action. While `fits(prompt)` is false, the oldest
     step of the history is left out. If that is not enough, the middle of the observation is cut out, or else the
@@ -49,11 +51,18 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         history: int = 2,
         template: str | None = None,
         think: bool = False,
+        keep_first: bool = True,
         fits: Callable[[str], bool] | None = None,
     ) -> None:
         # A copy of `fits` could be a copy of a whole tokenizer, for each environment.
         RecordConstructorArgs.__init__(
-            self, history=history, template=template, think=think, fits=fits, _disable_deepcopy=True
+            self,
+            history=history,
+            template=template,
+            think=think,
+            keep_first=keep_first,
+            fits=fits,
+            _disable_deepcopy=True,
         )
         gymnasium.Wrapper.__init__(self, env)
         require_integer("history", history, 0)
@@ -68,7 +77,8 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
             ) from None
         self.observation_space = String()
         self._template, self._fits = template, fits
-        self._request = _REQUEST_TO_THINK if think else _REQUEST
+        self._reply_format = optional_attribute(env, "_reply_format", FORMATS["tags"])
+        self._think, self._keep_first = think, keep_first and template is None
         self._rules = optional_attribute(env, "rules") or ""
         if callable(self._rules):
             raise InputError("the environment's `rules` must be a string, not a method.")
@@ -76,7 +86,11 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         self._observation, info = self.env.reset(seed=seed, options=options)
-        self._task = ""
+        self._task, self._steps = "", 0
+        self._first = str(self._observation) if self._keep_first and not self._rules and not info.get("task") else ""
+        self._request = request_for(self._reply_format, think=self._think)
+        if self._reply_format.write is FORMATS["tool-calls"].write:
+            self._request = describe_tools(optional_attribute(self.env, "tools") or ())
         self._recent.clear()
         return self._with_prompt(info)
 
@@ -84,7 +98,7 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         observation, reward, terminated, truncated, info = self.env.step(action)
         remark = "" if is_valid(info) else " (invalid)"
         self._recent.append(f"{self._observation}\nAction: {info.get('action', action)}".rstrip() + remark)
-        self._observation = observation
+        self._observation, self._steps = observation, self._steps + 1
         prompt, info = self._with_prompt(info)
         return prompt, reward, terminated, truncated, info
 
@@ -104,14 +118,15 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
 
     def _fill(self, info: Info, recent: Sequence[str], observation: str) -> str:
         fields = {
-            "rules": str(self._rules),
+            "rules": str(self._rules) or self._first * (len(recent) < self._steps),
             "task": self._task,
             "history": "\n".join(recent),
             "observation": observation,
             "actions": ", ".join(listed_actions(info)),
+            "request": self._request,
         }
         if self._template is None:
-            return "\n\n".join([*(_HEADINGS[name] + text for name, text in fields.items() if text), self._request])
+            return "\n\n".join(_HEADINGS[name] + text for name, text in fields.items() if text)
         try:
             return self._template.format(**fields, info=info)
         except KeyError as error:

@@ -12,6 +12,7 @@ class Recording(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self._takes_replies = env.has_wrapper_attr("_parses_replies")
+        self.last_reply = ("", "")  # The whole reply and its thought, which a `ParseAction` outside sets.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -22,7 +23,9 @@ class Recording(gymnasium.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps.append(Step(_kept(observation), _kept(action), float(reward), self._kept_info(info)))
+        reply, thought = (action, info["reply_thought"]) if self._takes_replies else self.last_reply
+        kept = _kept(observation), _kept(action), float(reward), self._kept_info(info)
+        self._steps.append(Step(*kept, reply=reply, thought=thought))
         self._success = is_success(float(reward), terminated, info)
         return observation, reward, terminated, truncated, info
 

@@ -9,7 +9,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedModel
 
 from tjpo_gym.agents.model.devices import without_cudnn_attention
-from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length, width_of
+from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length
+from tjpo_gym.agents.model.prefix_cache import PrefixCache, stacked
 from tjpo_gym.errors import InputError
 
 # Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
@@ -23,36 +24,24 @@ _WEIGHTS_WORTH_JOINING = 2_000_000
 Place = tuple[int, int]  # A row of a pass, and a column.
 
 
-class PrefixCache:
-    """The KV cache of the prefix that all prompts so far share. It is valid until the weights change."""
-
-    def __init__(self) -> None:
-        self.tokens: Tokens = ()
-        self.cache: DynamicCache | None = None
-
-    def for_rows(self, count: int) -> DynamicCache:
-        return DynamicCache(
-            tuple(states[:, :, : len(self.tokens)].expand(count, -1, -1, -1) for states in layer[:2])
-            for layer in self.cache or ()
-        )
-
-
 class PackedModel:
     """Runs a model on packed sequences, in its precision. `tokens_run` counts its work, padding included."""
 
-    def __init__(self, model: PreTrainedModel, *, token_budget: int = 4096, bf16: bool = False) -> None:
+    def __init__(
+        self, model: PreTrainedModel, *, token_budget: int = 4096, bf16: bool = False, conversations: bool = False
+    ) -> None:
         self.model = model.eval()  # Also while it learns: dropout would score another distribution than was sampled.
         self.config = model.config.get_text_config()
         limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         self.context: int | None = next(filter(None, limits), None)
         self.dtype = torch.bfloat16 if bf16 else torch.float32
-        self.tokens_run = 0
+        self.tokens_run, self.conversations = 0, conversations  # In a conversation, each prompt extends the last.
         weights = model.num_parameters(exclude_embeddings=True)
         self._packer = Packer(
             token_budget=token_budget,
             attention_width=weights / (2 * self.config.num_hidden_layers * self.config.hidden_size),
             pass_cost=(_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights),
-            join_prompts=weights >= _WEIGHTS_WORTH_JOINING,
+            join_prompts=conversations or weights >= _WEIGHTS_WORTH_JOINING,
         )
 
     def supports_trees(self, longest: int) -> bool:
@@ -75,12 +64,11 @@ class PackedModel:
         longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
         self.require_room(longest)
         if not self.supports_trees(longest):
-            if prefix:
-                prefix.tokens = ()
             return self._packer.as_chains(queries)
-        if prefix and queries and self._packer.join_prompts:
-            self._fit(prefix, [query.prompt for query in queries])
-        return self._packer.as_trees(queries, len(prefix.tokens) if prefix else 0)
+        if not (prefix and queries and self._packer.join_prompts):
+            return self._packer.as_trees(queries)
+        self._fit(prefix, [query.prompt for query in queries])
+        return self._packer.as_trees(queries, prefix.longest_prefix)
 
     def forward(
         self,
@@ -89,28 +77,45 @@ class PackedModel:
         prefix: PrefixCache | None = None,
         *,
         keep_cache: bool = False,
-    ) -> tuple[torch.Tensor, Any]:
-        """Run the rows. Return the logits after each place, as (places, vocabulary), and the KV cache if it is kept."""
-        width, cached = width_of(rows), len(prefix.tokens) if prefix else 0
+    ) -> tuple[torch.Tensor, dict[Tokens, torch.Tensor]]:
+        """Run the rows, but for their cached starts, which `prefix` has.
 
-        def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
+        Return the logits after each place, as (places, vocabulary), and with `keep_cache` each prompt's KV cache.
+        """
+        device, starts = self.model.device, [len(row.cached) for row in rows]
+        width, past = max(len(row.tokens) - len(row.cached) for row in rows), max(starts)
+
+        def padded(lists: Sequence[list[int]], filler: int, length: int = width) -> torch.Tensor:
             # On the right, where no real token of a causal model can see it.
-            array = np.array([values + [filler] * (width - len(values)) for values in lists], dtype=np.int64)
-            return torch.from_numpy(array).to(self.model.device)
+            array = np.array([values + [filler] * (length - len(values)) for values in lists], dtype=np.int64)
+            return torch.from_numpy(array).to(device)
 
-        inputs: dict[str, Any] = {"input_ids": padded([row.tokens for row in rows], 0)[:, cached:]}
-        if cached or not all(row.is_chain for row in rows):
-            columns = torch.arange(width, device=self.model.device)
-            queries, ends = columns[cached:, None], padded([row.ends for row in rows], width)[:, None]
-            inputs["attention_mask"] = self.additive_mask((columns <= queries) & (queries < ends))
-            inputs["position_ids"] = padded([row.positions for row in rows], 0)[:, cached:]
-        if cached or keep_cache:
+        inputs: dict[str, Any] = {"input_ids": padded([row.tokens[len(row.cached) :] for row in rows], 0)}
+        if past or not all(row.is_chain for row in rows):
+            # Keys and queries are numbered by their columns in the row. A cached key is seen by every query.
+            cached = torch.tensor(starts, device=device)[:, None, None]
+            keys = cached + torch.arange(width, device=device)
+            queries, ends = keys.mT, padded([row.ends[len(row.cached) :] for row in rows], past + width)[:, None]
+            is_cached = (torch.arange(past, device=device) < cached).expand(-1, width, -1)
+            visible = torch.cat([is_cached, (keys <= queries) & (queries < ends)], dim=2)
+            inputs["attention_mask"] = self.additive_mask(visible)
+            inputs["position_ids"] = padded([row.positions[len(row.cached) :] for row in rows], 0)
+        if past or keep_cache:
             # Not the model's own kind of cache, which might crop a wide row to a sliding window.
-            inputs["cache"] = prefix.for_rows(len(rows)) if prefix and cached else DynamicCache()
-        wanted = torch.tensor([places], device=self.model.device)
-        with self.logits_at((wanted[..., 0], wanted[..., 1] - cached)):
-            output = self(**inputs, use_cache="cache" in inputs)
-        return output.logits[0], inputs["cache"] if keep_cache else None
+            inputs["cache"] = prefix.states_of([row.cached for row in rows]) if prefix and past else DynamicCache()
+        wanted = torch.tensor([[(row, column - starts[row]) for row, column in places]], device=device)
+        with self.logits_at((wanted[..., 0], wanted[..., 1])):
+            logits = self(**inputs, use_cache="cache" in inputs).logits[0]
+        if not keep_cache:
+            return logits, {}
+        block, states = stacked(inputs["cache"], self.dtype), {}
+        for index, (row, start) in enumerate(zip(rows, starts, strict=True)):
+            for prompt, branches in row.queries:
+                path = row.paths[prompt, branches[0]][: len(prompt)]
+                states[prompt] = block[:, :, index][..., [at + (past - start) * (at >= start) for at in path], :]
+        if prefix:
+            prefix.keep(states)
+        return logits, states
 
     def logits_at(self, index: tuple[Any, Any]) -> RemovableHandle:
         """Return a context in which the output head sees only these rows and columns.
@@ -138,10 +143,8 @@ class PackedModel:
         # A prompt's last token must be run, for its logits.
         first, last = min(prompt[:-1] for prompt in prompts), max(prompt[:-1] for prompt in prompts)
         common = first[: common_length(first, last)]
-        if prefix.cache is not None:
-            prefix.tokens = common[: common_length(prefix.tokens, common)]
+        if prefix.shared_states is not None:
+            prefix.shared = common[: common_length(prefix.shared, common)]
         elif common:
-            prefix.tokens, prefix.cache = (
-                common,
-                self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1],
-            )
+            states = self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1]
+            prefix.shared, prefix.shared_states = common, states[common]

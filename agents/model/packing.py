@@ -1,6 +1,7 @@
 """Sequence packing: lays sequences out as trees of tokens, so that a shared prefix is computed once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,10 +23,12 @@ class Row:
     """One sequence of a batch: a tree of tokens, in depth-first order.
 
     The token in column `c` is seen by the columns from `c` up to `ends[c]`, which are its descendants.
-    `paths[prompt, branch]` lists the columns that spell `prompt + branch`.
+    `paths[prompt, branch]` lists the columns that spell `prompt + branch`. All of them start with `cached`, which is
+    not run again.
     """
 
-    def __init__(self, queries: Iterable[Query] = ()) -> None:
+    def __init__(self, queries: Iterable[Query] = (), cached: Tokens = ()) -> None:
+        self.cached = cached
         self.queries: list[Query] = []
         self.tokens: list[int] = []
         self.positions: list[int] = []
@@ -67,13 +70,18 @@ class Packer:
     pass_cost: float  # What one more pass costs, in reading the weights or launching kernels.
     join_prompts: bool
 
-    def as_trees(self, queries: Sequence[Query], cached: int = 0) -> Iterator[list[Row]]:
-        """Yield the rows of each micro-batch. The first `cached` tokens, which all queries have, cost nothing."""
-        if self.join_prompts or len({query.prompt for query in queries}) < len(queries):
-            bins = self._cheapest_cuts(sorted(queries), cached)
-        else:
-            bins = [[query] for query in queries]
-        return self._passes([[Row(parallel)] for parallel in bins])
+    def as_trees(
+        self, queries: Sequence[Query], cached_prefix: Callable[[Tokens], Tokens] = lambda prompt: ()
+    ) -> Iterator[list[Row]]:
+        """Yield the rows of each micro-batch. The start of a prompt that `cached_prefix` gives costs nothing."""
+        if not self.join_prompts and len({query.prompt for query in queries}) == len(queries):
+            return self._passes([[Row([query])] for query in queries])
+        by_prefix = defaultdict(list)
+        for query in sorted(queries):
+            by_prefix[cached_prefix(query.prompt)].append(query)
+        return self._passes(
+            [[Row(cut, start)] for start, some in by_prefix.items() for cut in self._cheapest_cuts(some, len(start))]
+        )
 
     def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
         """Yield micro-batches of rows that do not branch, for a model that cannot take a tree's mask."""
@@ -99,9 +107,10 @@ class Packer:
 
     def _passes(self, inseparable: list[list[Row]]) -> Iterator[list[Row]]:
         batch: list[Row] = []
-        for rows in sorted(inseparable, key=width_of):
-            padding = sum(width_of(rows) - len(row.tokens) for row in batch) if self.join_prompts else 0
-            if batch and ((len(batch) + len(rows)) * width_of(rows) > self.token_budget or padding > self.pass_cost):
+        for rows in sorted(inseparable, key=_uncached_width):
+            padding = sum(_uncached_width(rows) - _uncached_width([row]) for row in batch) if self.join_prompts else 0
+            size = (len(batch) + len(rows)) * width_of([*batch, *rows] if rows[0].cached else rows)
+            if batch and (size > self.token_budget or padding > self.pass_cost):
                 yield batch
                 batch = []
             batch += rows
@@ -117,6 +126,10 @@ def common_length(first: Tokens, second: Tokens, known: int = 0) -> int:
 
 def width_of(rows: Sequence[Row]) -> int:
     return max(len(row.tokens) for row in rows)
+
+
+def _uncached_width(rows: Sequence[Row]) -> int:
+    return max(len(row.tokens) - len(row.cached) for row in rows)
 
 
 def _row_for_each_branch(query: Query) -> list[Row]:

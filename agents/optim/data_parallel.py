@@ -43,7 +43,10 @@ class DataParallel:
     def collect(self, runner: GroupRunner, policy: Policy, tasks: Sequence[Task], *, seed: int = 0) -> list[Group]:
         """Have each process play its share of the groups, and return all of them in every process."""
         played = self._gather(runner.collect(policy, tasks[self.rank :: self.size], seed=seed))
-        return [played[index % self.size][index // self.size] for index in range(len(tasks))]
+        groups = [played[index % self.size][index // self.size] for index in range(len(tasks))]
+        if not any(group.episodes for group in groups):
+            raise InputError("the environment failed in every episode; set max_env_error_rate to 0 to see why.")
+        return [group for group in groups if group.episodes]
 
     def shard(self, items: Sequence[Item], replies: Sequence[TokenizedReply]) -> Sequence[Item]:
         """Return this process's share of the items, keeping replies to like prompts together.

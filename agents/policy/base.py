@@ -12,6 +12,7 @@ from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.agents.model.reference import frozen_copy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.sampling.engine import Decoding
+from tjpo_gym.contract.replies import FORMATS, ReplyFormat
 from tjpo_gym.records import Policy
 
 
@@ -47,9 +48,19 @@ class Scores(NamedTuple):
 class LanguagePolicy(ABC):
     """A language model that gives replies to prompts, and the log-probabilities of replies."""
 
-    def __init__(self, packed: PackedModel, encode: PromptEncoder) -> None:
+    def __init__(self, packed: PackedModel, encode: PromptEncoder, reply_format: ReplyFormat) -> None:
         self.packed, self.encode, self.decoding = packed, encode, Decoding()
         self.model, self.tokenizer = packed.model, encode.tokenizer
+        self.reply_format, self.ends_with_action = reply_format, reply_format is FORMATS["tags"]
+        listed = self.model.generation_config.eos_token_id
+        ends = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        self.stop_tokens: Tokens = tuple(token for token in dict.fromkeys(ends) if token is not None)
+
+    def write(self, command: str) -> tuple[str, Tokens]:
+        """Return the shortest reply that gives `command`, as text and as tokens."""
+        text = self.reply_format.writer()(command)
+        # A closing tag or a stop token is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
+        return text, self.encode.encode_reply(text) + (() if self.ends_with_action else self.stop_tokens[:1])
 
     def decoded_with(self, decoding: Decoding) -> Self:
         policy = copy(self)

@@ -15,12 +15,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
-from tjpo_gym.agents.model.packing import Query, Tokens
+from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.packing import Query, Tokens, width_of
+from tjpo_gym.agents.model.prefix_cache import PrefixCache
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.sampling.engine import IMPOSSIBLE, require_finite
-from tjpo_gym.contract.conventions import admissible_actions, format_reply, require_sayable
+from tjpo_gym.contract.conventions import admissible_actions
+from tjpo_gym.contract.replies import ReplyFormat, require_sayable
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
@@ -95,10 +97,11 @@ class ConstrainedReply(NamedTuple):
 
 
 class ConstrainedPolicy(LanguagePolicy):
-    def __init__(self, packed: PackedModel, encode: PromptEncoder) -> None:
-        super().__init__(packed, encode)
+    def __init__(self, packed: PackedModel, encode: PromptEncoder, reply_format: ReplyFormat) -> None:
+        super().__init__(packed, encode, reply_format)
         self.trie = lru_cache(maxsize=1024)(self._trie)
-        self._encode_reply = lru_cache(maxsize=16384)(encode.encode_reply)
+        self._write = lru_cache(maxsize=16384)(self.write)
+        self.prompt_tokens = lru_cache(maxsize=4096)(self._prompt_tokens)
 
     def sampler(self) -> "Sampler":
         return Sampler(self)
@@ -118,7 +121,7 @@ class ConstrainedPolicy(LanguagePolicy):
         if command not in commands:
             return None
         trie = self.trie(commands)
-        return ConstrainedReply(self.encode(prompt), trie, trie.replies.index(format_reply(command)))
+        return ConstrainedReply(self.prompt_tokens(prompt), trie, trie.replies.index(self._write(command)[0]))
 
     @torch.inference_mode()
     def distributions(self, nodes: Iterable[Node], prefix_cache: PrefixCache) -> dict[Node, list[float]]:
@@ -127,6 +130,7 @@ class ConstrainedPolicy(LanguagePolicy):
         for row_of, logprobs in self._forward(nodes, prefix_cache):
             require_finite(logprobs)
             found.update(zip(row_of, logprobs.tolist(), strict=True))
+        prefix_cache.next_turn()
         return found
 
     def _forward(
@@ -145,7 +149,8 @@ class ConstrainedPolicy(LanguagePolicy):
                 for prompt, prefixes in row.queries
                 for prefix in prefixes
             }
-            logits, _ = self.packed.forward(rows, list(places.values()), prefix_cache)
+            keep = bool(prefix_cache and prefix_cache.keeps_turns and self.packed.supports_trees(width_of(rows)))
+            logits, _ = self.packed.forward(rows, list(places.values()), prefix_cache, keep_cache=keep)
             source = {(prompt, fork): i for i, (prompt, prefix) in enumerate(places) for fork in forks[prompt][prefix]}
             width = max(len(fork.options) for _, fork in source)
             options = [fork.options + (-1,) * (width - len(fork.options)) for _, fork in source]
@@ -162,9 +167,11 @@ class ConstrainedPolicy(LanguagePolicy):
             yield {node: row for row, node in enumerate(source)}, allowed.log_softmax(dim=1)
 
     def _trie(self, commands: tuple[str, ...]) -> Trie:
-        require_sayable(commands)
-        # The closing tag is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
-        return Trie({reply: self._encode_reply(reply) for reply in map(format_reply, commands)})
+        require_sayable(commands, self.reply_format)
+        return Trie(dict(map(self._write, commands)))
+
+    def _prompt_tokens(self, prompt: str) -> Tokens:
+        return (tokens := self.encode(prompt)) + self.encode.closing_of_thought(tokens)
 
 
 class Sampler:
@@ -174,7 +181,7 @@ class Sampler:
     """
 
     def __init__(self, policy: ConstrainedPolicy) -> None:
-        self._policy, self._prefix_cache = policy, PrefixCache()
+        self._policy, self._prefix_cache = policy, PrefixCache(keeps_turns=policy.packed.conversations)
         self._known: dict[tuple[str, tuple[str, ...]], ReplyDistribution] = {}
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
@@ -186,7 +193,7 @@ class Sampler:
         def key_of(turn: Turn) -> tuple[str, tuple[str, ...]]:
             key = turn.observation, admissible_actions(turn.info)
             if key not in self._known and key not in new:
-                prompt, trie = new[key] = policy.encode(key[0]), policy.trie(key[1])
+                prompt, trie = new[key] = policy.prompt_tokens(key[0]), policy.trie(key[1])
                 policy.packed.require_room(len(prompt) + max((len(fork.prefix) for fork in trie.forks), default=0))
             return key
 

@@ -14,7 +14,7 @@ from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropie
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.sampling.engine import Engine, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
-from tjpo_gym.contract.conventions import format_reply
+from tjpo_gym.contract.replies import ReplyFormat
 from tjpo_gym.records import Policy, Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
 
@@ -33,12 +33,20 @@ class FreeTextReply(NamedTuple):
 
 
 class FreeTextPolicy(LanguagePolicy):
-    def __init__(self, packed: PackedModel, encode: PromptEncoder, *, max_reply_tokens: int, batch_size: int) -> None:
-        super().__init__(packed, encode)
+    def __init__(
+        self,
+        packed: PackedModel,
+        encode: PromptEncoder,
+        reply_format: ReplyFormat,
+        *,
+        max_reply_tokens: int,
+        batch_size: int,
+    ) -> None:
+        super().__init__(packed, encode, reply_format)
         self.max_reply_tokens, self.batch_size = max_reply_tokens, batch_size
-        listed = self.model.generation_config.eos_token_id
-        ends = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
-        self._stop_tokens, self._unspoken = tuple(sorted(ends)), ends & set(self.tokenizer.all_special_ids)
+        # The tiny model's stop token is the closing tag, which must stay in a reply that has tags.
+        special = self.tokenizer.all_special_ids
+        self._unspoken = {token for token in self.stop_tokens if token in special or not self.ends_with_action}
 
     def sampler(self, engine: Engine | None = None) -> Policy:
         return partial(self._reply, engine or LocalEngine(self.packed, self.tokenizer, batch_size=self.batch_size))
@@ -61,9 +69,8 @@ class FreeTextPolicy(LanguagePolicy):
             yield Scores(indices, *self._scores(self.packed.forward(rows, list(places))[0], sources, targets, entropy))
 
     def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> FreeTextReply:
-        prompt_tokens = self.encode(prompt)
-        closing = self.tokenizer.encode("</think>" * self._opens_thought(prompt_tokens), add_special_tokens=False)
-        return FreeTextReply(prompt_tokens, (*closing, *self.encode.encode_reply(format_reply(command))))
+        tokens = self.encode(prompt)
+        return FreeTextReply(tokens, self.encode.closing_of_thought(tokens) + self.write(command)[1])
 
     def _scores(
         self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
@@ -83,22 +90,21 @@ class FreeTextPolicy(LanguagePolicy):
         for turn, request, (tokens, logprobs) in zip(turns, requests, engine.complete(requests), strict=True):
             # One number went into each token, and the episode's next turn must not use them again.
             turn.rng.random(len(tokens))
-            text = "<think>" * request.in_thought + self._text(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
+            text = request.open_thought + self.encode.decode(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
             replies.append(Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs)))
         return replies
 
     def _request(self, turn: Turn) -> Request:
         prompt, seed = self.encode(turn.observation), seed_of(turn.rng)
         return Request(
-            prompt, seed, self.decoding, self.max_reply_tokens, self._stop_tokens, self._opens_thought(prompt)
+            prompt,
+            seed,
+            self.decoding,
+            self.max_reply_tokens,
+            self.stop_tokens,
+            self.ends_with_action,
+            self.encode.open_thought(prompt),
         )
-
-    def _opens_thought(self, prompt: Tokens) -> bool:
-        """Say whether the chat template has opened a thought, whose tag `ParseAction` must then see in the reply."""
-        return self._text(prompt[-12:]).rstrip().endswith("<think>")
-
-    def _text(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
 def _normalizers_and_entropies(logits: torch.Tensor, *, temperature: float, entropy: bool) -> torch.Tensor:

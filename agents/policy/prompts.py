@@ -1,43 +1,36 @@
-"""Turns prompts into tokens, through the model's chat template."""
+"""Turns prompts and conversations into tokens, and commands into the tokens of a reply."""
 
 import json
 import re
-from copy import copy
-from datetime import date
 from functools import lru_cache
-from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.model.packing import Tokens
+from tjpo_gym.agents.policy.chat_template import ChatTemplate
+from tjpo_gym.contract.replies import THOUGHT_TAGS
 from tjpo_gym.errors import InputError
 from tjpo_gym.text import encodable
 
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MOST_CHARACTERS_A_TOKEN = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_DEFAULTS = TrainConfig()
 
 
 class PromptEncoder:
-    """Tokenizes prompts of at most `limit` tokens, chat template included. Control tokens in a prompt stay text."""
+    """Tokenizes the observations of `HistoryPrompt` or `Conversation`, up to `limit` tokens with the chat template."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, limit: int | None, embeddings: int, today: str = TrainConfig.chat_date
+        self, tokenizer: PreTrainedTokenizerBase, limit: int | None, embeddings: int, config: TrainConfig = _DEFAULTS
     ) -> None:
-        self.tokenizer, self._limit, self._embeddings, self._today = tokenizer, limit, embeddings, today
+        self.tokenizer, self._limit, self._embeddings, self._config = tokenizer, limit, embeddings, config
+        self.template = ChatTemplate(tokenizer, config.chat_date, config.chat_template_kwargs)
         self._tokens = lru_cache(maxsize=4096)(self._tokenize)
-        self._chat: Any = copy(tokenizer)  # The original is saved with the model.
-        if tokenizer.chat_template:
-            day, template = date.fromisoformat(today), tokenizer.get_chat_template()
-            self._chat.chat_template = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
-            # As transformers would choose them, but for the tags of a thought, which our own prompt names.
-            markers = (token for token in tokenizer.get_added_vocab() if token.strip() and token in template)
-            self._chat.chat_control_tokens = [token for token in markers if token not in ("<think>", "</think>")]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Workers get it without the cache, which has no pickle.
-        return PromptEncoder, (self.tokenizer, self._limit, self._embeddings, self._today)
+        return PromptEncoder, (self.tokenizer, self._limit, self._embeddings, self._config)
 
     def __call__(self, prompt: str) -> Tokens:
         tokens = self._tokens(prompt)
@@ -56,6 +49,19 @@ class PromptEncoder:
     def encode_reply(self, reply: str) -> Tokens:
         return tuple(self.tokenizer.encode(encodable(reply), add_special_tokens=False, split_special_tokens=True))
 
+    def open_thought(self, prompt: Tokens) -> str:
+        """Return the tag with which the chat template has opened a thought for the model, or the empty string."""
+        end = self.decode(prompt[-12:]).rstrip()
+        return next((tag for tag in THOUGHT_TAGS if end.endswith(tag)), "")
+
+    def closing_of_thought(self, prompt: Tokens) -> Tokens:
+        """Return the tokens that must come before a command, where the chat template has opened a thought."""
+        tag = self.open_thought(prompt)
+        return tuple(self.tokenizer.encode(THOUGHT_TAGS[tag], add_special_tokens=False)) if tag else ()
+
+    def decode(self, tokens: Tokens) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
     def fits(self, prompt: str) -> bool:
         if self._limit is None:
             return True
@@ -63,11 +69,12 @@ class PromptEncoder:
         return len(prompt) <= _MOST_CHARACTERS_A_TOKEN * self._limit and len(self._tokens(prompt)) <= self._limit
 
     def _tokenize(self, prompt: str) -> Tokens:
-        if not self._chat.chat_template:
-            return tuple(self.tokenizer.encode(encodable(prompt), split_special_tokens=True))
-        message = [{"role": "user", "content": encodable(prompt)}]
-        options = {"add_generation_prompt": True, "sanitize_control_tokens": True, "return_dict": False}
-        try:
-            return tuple(self._chat.apply_chat_template(message, **options))
-        except TemplateError as error:
-            raise InputError(f"the model's chat template does not take a single user message: {error}") from error
+        if self._config.context == "messages":
+            # Escaped once more, since JSON would turn the escape of a lone surrogate back into one.
+            return tuple(self.template.tokenize(**json.loads(_SURROGATE.sub(lambda s: "\\" + encodable(s[0]), prompt))))
+        system = self._config.system_prompt
+        if not self.tokenizer.chat_template:
+            text = f"{system}\n\n{prompt}" if system else prompt
+            return tuple(self.tokenizer.encode(encodable(text), split_special_tokens=True))
+        messages = [{"role": "system", "content": encodable(system)}] if system else []
+        return tuple(self.template.tokenize([*messages, {"role": "user", "content": encodable(prompt)}]))

@@ -133,7 +133,7 @@ def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
         for name, value in given.items()
         if value != stored[name]
         and name not in FREE_TO_CHANGE
-        and not (value is None and name in ("descriptor", "preset"))
+        and not (value is None and name in ("descriptor", "preset", "context", "reply_format"))
     }
     conflicts = [
         f"{name} is {stored[name]!r}, not {value!r}"

@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -26,6 +27,7 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group, decision_points
 from tjpo_gym.text import printable
 
+_IDLE_ITERATIONS = 5
 _LINE = TypeAdapter(dict[str, int | float | None])
 
 
@@ -38,25 +40,24 @@ def check_trackers(config: TrainConfig) -> None:
 class Monitor:
     """Writes each iteration's metrics and transcripts, and sends the metrics to the trackers."""
 
-    def __init__(self, config: TrainConfig, folder: Path, start: int) -> None:
+    def __init__(self, config: TrainConfig, folder: Path, start: int, decode: Callable[[Any], str]) -> None:
         self._config, self._folder, self._start_at = config, folder, start
-        self._has_warned = False
+        self._decode, self._warned, self._idle_credit = decode, set[str](), 0
         self._trackers = [self._start(name) for name in dict.fromkeys(config.trackers)]
 
     def record(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
         iteration, every = line["iteration"], self._config.transcript_every
         _append(self._folder / METRICS, json.dumps(line))
         self._track(iteration, line)
-        if line["cut_prompts"] and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger(__name__).warning(
-                "Warning: %d prompts were too long, and lost their middle; the metrics count them as cut_prompts.",
-                line["cut_prompts"],
-            )
+        self._warn(line)
+        if not sys.stderr.isatty():  # There is no progress bar then.
+            shown = ("success", "mean_return", "invalid_rate", "diversity", "seconds")
+            figures = ", ".join(f"{name} {line[name]:.3g}" for name in shown if line[name] is not None)
+            print(f"Iteration {iteration + 1} of {self._config.iterations}: {figures}", file=sys.stderr, flush=True)
         if every and iteration % every == 0:
             ranked = sorted(groups[0].episodes, key=metrics.total_reward)
             for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
-                append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode)
+                append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode, self._decode)
 
     def record_evaluation(self, iteration: int, figures: Mapping[str, Any], seconds: float) -> None:
         line = {f"eval_{name}": figures[name] for name in ("success", "mean_length", "invalid_rate")}
@@ -71,6 +72,20 @@ class Monitor:
     def close(self) -> None:
         for tracker in self._trackers:
             tracker.finish()
+
+    def _warn(self, line: Mapping[str, Any]) -> None:
+        """Say, once for each kind, what keeps the run from learning or a feature from acting."""
+        self._idle_credit = self._idle_credit + 1 if line.get("diversity_advantage") == 0 else 0
+        signs = {
+            "prompts were too long, and lost their middle; the metrics count them as cut_prompts": line["cut_prompts"],
+            "every reply of an iteration was invalid, so there is nothing to learn from; read transcripts.txt, and "
+            "check --reply-format and --max-reply-tokens, or add a warm start": line["invalid_rate"] == 1,
+            f"the diversity credit has been 0 for {_IDLE_ITERATIONS} iterations; it needs three eligible episodes of a "
+            "task whose descriptors differ, which `tjpo check` tries": self._idle_credit >= _IDLE_ITERATIONS,
+        }
+        for text in (text for text, shows in signs.items() if shows and text not in self._warned):
+            self._warned.add(text)
+            logging.getLogger(__name__).warning("Warning: %s.", text)
 
     def _track(self, iteration: int, values: Mapping[str, Any]) -> None:
         for tracker in self._trackers:
@@ -147,13 +162,14 @@ def work_metrics(line: Mapping[str, Any], tokens_run: float, config: TrainConfig
     return {"tokens_per_second": tokens / line["seconds"], "work_saved": 1 - tokens_run / (passes * tokens)}
 
 
-def append_transcript(folder: Path, title: str, episode: Episode) -> None:
+def append_transcript(folder: Path, title: str, episode: Episode, decode: Callable[[Any], str]) -> None:
+    """Add an episode to transcripts.txt, with each prompt exactly as the model read it."""
     task = " ".join(episode.task_id.splitlines())
     lines = [f"===== {title}, task {task}: {'success' if episode.success else 'failure'} ====="]
-    for number, ((prompt, _), step) in enumerate(zip(decision_points(episode), episode.steps, strict=True), start=1):
+    for number, step in enumerate(episode.steps, start=1):
         outcome = f"reward {step.reward:g}" + ("" if step.valid else ", invalid")
         # Indented, so that no prompt or reply can pass for a heading.
-        lines += [f"Prompt {number}", indent(prompt, "    ")]
+        lines += [f"Prompt {number}", indent(decode(step.extra.reply.prompt), "    ")]
         lines += [f"Reply {number} ({outcome})", indent(step.action, "    ")]
     _append(folder / TRANSCRIPTS, *map(printable, lines), "")
 

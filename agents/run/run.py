@@ -55,7 +55,7 @@ class Run:
             )
             if saved:
                 checkpoints.restore_generators(saved)
-            self._monitor = monitor.Monitor(config, locked.folder, self.progress.iterations or 0)
+            self._monitor = monitor.Monitor(config, locked.folder, self.progress.iterations or 0, policy.encode.decode)
 
     def __enter__(self) -> "Run":
         return self
@@ -127,6 +127,7 @@ class Run:
         config, tokens = self._config, {"run": self._tokens_run() - self._tokens_before}
         line = {"iteration": self.progress.iterations} | monitor.update_metrics(updates, config)
         line |= monitor.rollout_metrics(groups, str(config.descriptor), descriptor) | monitor.advantage_sizes(terms)
+        line["env_error_rate"] = 1 - sum(len(group.episodes) for group in groups) / (config.groups * config.group_size)
         line |= self._seconds | {"seconds": perf_counter() - self._started}
         line |= monitor.work_metrics(line, self._parallel.all_reduce(tokens)["run"], config)
         if self._monitor:

@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import inspect
 import json
 import os
 import shutil
@@ -183,4 +184,6 @@ def as_json(content: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if inspect.isfunction(value):  # Its repr has an address, which would differ when the run is resumed.
+        return f"{value.__module__}:{value.__qualname__}"
     return value.tolist() if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gG" else str(value)

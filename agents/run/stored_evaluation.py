@@ -59,12 +59,18 @@ def read_episodes(folder: Path) -> dict[str, StoredGroup]:
             if record.pop("rollout") == 0:
                 groups.append(([], []))
             groups[-1][1].append(record.pop("sketch", None))
-            groups[-1][0].append(Episode(**record | {"steps": tuple(Step(**step) for step in record["steps"])}))
+            groups[-1][0].append(Episode(**record | {"steps": tuple(map(_read_step, record["steps"]))}))
         if not groups:
             raise ValueError("it is empty")
     return {
         episodes[0].task_id: (Group(episodes[0].task_id, tuple(episodes)), sketches) for episodes, sketches in groups
     }
+
+
+def _read_step(record: dict[str, Any]) -> Step:
+    if "reply" not in record:  # A file without replies has figures in which no step was a lookup.
+        record |= {"reply": record["action"], "info": {"is_lookup": False} | record["info"]}
+    return Step(**record)
 
 
 def _strict_json(content: Any, indent: int | None = None) -> str:
@@ -104,6 +110,8 @@ def _episode_record(episode: Episode, rollout: int, left_out: set[str]) -> dict[
             {
                 "observation": raw_observation(step.observation, step.info),
                 "action": step.action,
+                "reply": step.reply,
+                "thought": step.thought,
                 "reward": step.reward,
                 "info": kept(step.info),
             }

@@ -37,14 +37,15 @@ class Decoding(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A prompt to complete. The reply ends with a stop token, with an action outside a thought, or at `max_tokens`."""
+    """A prompt to complete. The reply ends with a stop token, at `max_tokens`, or as `stop_at_action` says."""
 
     prompt: Tokens
     seed: int
     decoding: Decoding
     max_tokens: int
     stop_tokens: Tokens = ()
-    in_thought: bool = False  # Whether the prompt has opened a thought, as some chat templates do.
+    stop_at_action: bool = False  # At the first complete action tag outside a thought.
+    open_thought: str = ""  # The tag with which the prompt has opened a thought, as some chat templates do.
 
 
 class Completion(NamedTuple):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicLayer
 
-from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
+from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens
+from tjpo_gym.agents.model.prefix_cache import PrefixCache
 
 _FEW_ROWS = range(4, 49)  # For so many rows, MKL computes W @ x.T up to 1.7 times as fast as the usual x @ W.T.
 
@@ -34,17 +35,17 @@ class SharedKVCache:
             replies_to[prompt].append(reply)
 
         prefill_logits: dict[Tokens, torch.Tensor] = {}
+        self._block: Any = None
         for rows in packed.micro_batches([Query(prompt, [()]) for prompt in replies_to], prefix):
             paths = {prompt: (i, path) for i, row in enumerate(rows) for (prompt, _), path in row.paths.items()}
-            logits, cache = packed.forward(rows, [(i, path[-1]) for i, path in paths.values()], prefix, keep_cache=True)
-            # Axes: layer, keys or values, row, head, column, feature.
-            states = torch.stack([torch.stack([part.to(packed.dtype) for part in layer[:2]]) for layer in cache])
-            if not prefill_logits:
-                layers, _, _, heads, _, features = states.shape
-                self._block = states.new_zeros(layers, 2, len(prompts), heads, self._filled + max_tokens, features)
-            for prompt, (i, path) in paths.items():
-                own = states[:, :, i, None][..., path, :]
-                self._block[:, :, replies_to[prompt], :, self._filled - len(prompt) : self._filled] = own
+            logits, states = packed.forward(
+                rows, [(i, path[-1]) for i, path in paths.values()], prefix, keep_cache=True
+            )
+            for prompt, own in states.items():
+                if self._block is None:  # Axes: layer, keys or values, row, head, column, feature.
+                    layers, _, heads, _, features = own.shape
+                    self._block = own.new_zeros(layers, 2, len(prompts), heads, self._filled + max_tokens, features)
+                self._block[:, :, replies_to[prompt], :, self._filled - len(prompt) : self._filled] = own[:, :, None]
             prefill_logits.update(zip(paths, logits, strict=True))
         self.prefill_logits = torch.stack([prefill_logits[prompt] for prompt in prompts])
 

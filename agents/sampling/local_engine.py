@@ -8,17 +8,19 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from tjpo_gym.agents.model.packed_model import PackedModel, PrefixCache
+from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.prefix_cache import PrefixCache
 from tjpo_gym.agents.sampling.engine import Completion, Request, require_finite, stream_of
 from tjpo_gym.agents.sampling.kv_cache import ModelKVCache, SharedKVCache
-from tjpo_gym.contract.conventions import ACTION_END, command_in
+from tjpo_gym.contract.replies import ACTION_END, command_in
 
 
 class LocalEngine:
-    """Samples replies token by token. It caches the prompts' common prefix, so make a new one after each update."""
+    """Samples replies token by token. It caches the starts of prompts, so make a new one after each update."""
 
     def __init__(self, packed: PackedModel, tokenizer: PreTrainedTokenizerBase, *, batch_size: int) -> None:
-        self._packed, self._batch_size, self._prefix_cache = packed, batch_size, PrefixCache()
+        self._packed, self._batch_size = packed, batch_size
+        self._prefix_cache = PrefixCache(keeps_turns=packed.conversations)
         self._text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._may_close_action = cache(lambda token: ACTION_END[-1] in self._text([token]))
 
@@ -37,6 +39,7 @@ class LocalEngine:
                 )
                 done.update(zip(indices, self._decode(kv_cache, [requests[index] for index in indices]), strict=True))
                 del kv_cache  # Before the next batch takes its memory.
+        self._prefix_cache.next_turn()
         return [done[index] for index in range(len(requests))]
 
     def draw(self, logprobs: torch.Tensor, rngs: Sequence[np.random.Generator]) -> torch.Tensor:
@@ -50,8 +53,8 @@ class LocalEngine:
         """Say whether a reply ends here. An action that is only mentioned in a thought does not end it."""
         if len(tokens) >= request.max_tokens or tokens[-1] in request.stop_tokens:
             return True
-        opening = "<think>" * request.in_thought
-        return self._may_close_action(tokens[-1]) and bool(command_in(f"{opening}{self._text(list(tokens))}"))
+        may_end = request.stop_at_action and self._may_close_action(tokens[-1])
+        return may_end and bool(command_in(f"{request.open_thought}{self._text(list(tokens))}"))
 
     def _batches(self, requests: Sequence[Request], *, mix_prompts: bool) -> Iterator[list[int]]:
         order = sorted(range(len(requests)), key=lambda i: (requests[i].decoding, requests[i].prompt))

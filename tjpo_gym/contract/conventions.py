@@ -1,6 +1,6 @@
 """The optional items that an environment may offer, and what stands in for each one that it lacks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -11,37 +11,19 @@ from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Episode, Info, Step
 
-ACTION_START, ACTION_END = "<action>", "</action>"
 DEFAULT_MAX_STEPS = 50
 # The keys of `info` that the wrappers add, and that can be made again.
-WRAPPERS_KEYS = ("features", "descriptors", "anchor", "raw_observation", "action_penalty", "prompt_cut")
+WRAPPERS_KEYS = (
+    "features",
+    "descriptors",
+    "anchor",
+    "raw_observation",
+    "action_penalty",
+    "prompt_cut",
+    "reply_thought",
+)
 
 _CHANGEABLE = (list, dict, set, np.ndarray)
-
-
-def format_reply(command: str) -> str:
-    """Return the shortest reply from which `ParseAction` takes `command`."""
-    return f"{ACTION_START}{command}{ACTION_END}"
-
-
-def command_in(reply: str) -> str:
-    """Return a reply's last complete action outside of thoughts, or the empty string."""
-    # Plain splitting takes linear time on any reply, which a lazy regular expression does not.
-    *with_thoughts, rest = reply.split("</think>")
-    if with_thoughts and "<think>" not in with_thoughts[0]:  # A chat template may open the thought for the model.
-        del with_thoughts[0]
-    spoken = "".join(part.partition("<think>")[0] for part in [*with_thoughts, rest])
-    _, opened, command = spoken.rpartition(ACTION_END)[0].rpartition(ACTION_START)
-    return command.partition(ACTION_END)[0].strip() if opened else ""
-
-
-def require_sayable(commands: Iterable[Any]) -> None:
-    for command in commands:
-        if not isinstance(command, str) or not command or command_in(format_reply(command)) != command:
-            raise InputError(
-                f"no reply can give the admissible action {command!r}; make it a string that is not empty, "
-                "with no space at either end and no <action> or <think> tag."
-            )
 
 
 def optional_attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
@@ -134,10 +116,14 @@ def as_text(value: Any) -> str:
 
 def as_the_environment_saw(episode: Episode) -> Episode:
     """Put the environment's own observations and commands in place of prompts and replies, and drop unparsed ones."""
-    steps = [
-        Step(raw_observation(step.observation, step.info), step.command, step.reward, step.info)
-        for step in episode.steps
-        if step.valid or as_text(step.command)
-    ]
+    steps = []
+    for step in (step for step in episode.steps if step.valid or as_text(step.command)):
+        seen, said = raw_observation(step.observation, step.info), {"reply": step.reply, "thought": step.thought}
+        if len(results := step.info.get("tool_results", ())) < 2:
+            steps.append(Step(seen, step.command, step.reward, step.info, **said))
+        for command, result, reward, valid in results if len(results) > 1 else ():  # The environment took them in turn.
+            info = step.info | {"action": command, "action_valid": valid, "tool_results": ()}
+            steps.append(Step(result, command, reward, info, **said))
+            said = {}
     first = raw_observation(episode.initial_observation, episode.initial_info)
     return Episode(episode.task_id, first, episode.initial_info, steps, episode.success)

@@ -1,4 +1,4 @@
-"""Finds the descriptor that a name stands for: the environment's own, a template, or `module:attribute`."""
+"""Finds the descriptor or reply format that a name stands for: a built-in one, or the user's `module:attribute`."""
 
 import inspect
 import pkgutil
@@ -10,10 +10,11 @@ from typing import Any
 import gymnasium
 
 from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.contract.replies import FORMATS, ReplyFormat, from_function
 from tjpo_gym.descriptors import Descriptor, as_vector, locating_errors, require_descriptor
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group
-from tjpo_gym.templates import Commands, EpisodeFunction, Named, Transitions, Verbs, Visits
+from tjpo_gym.templates import Commands, EpisodeFunction, Named, Tools, Transitions, Verbs, Visits, Words
 
 _MOST_NAMED_AXES = 64
 _MOST_VERBS_IN_PAIRS = 16
@@ -41,7 +42,9 @@ def own_descriptors(env: gymnasium.Env) -> dict[str, Any]:
 
 
 def _default_template(examples: Sequence[Episode]) -> str:
-    """Choose whole commands, unless there are so many that only their verbs can say how a task was approached."""
+    """Choose tools if any are called, and else whole commands, or their verbs if there are too many of those."""
+    if _commonest(Tools(), examples):
+        return "tools"
     many_commands = len(_commonest(Commands(), examples)) > _MOST_NAMED_AXES
     return "verbs" if many_commands and len(_commonest(Verbs(), examples)) > 2 else "commands"
 
@@ -55,6 +58,10 @@ def _template(name: str, examples: Examples) -> Descriptor | None:
             return Commands(known(Commands()))
         case "verbs", "", _:
             return Verbs(known(Verbs()))
+        case "tools", "", _:
+            return Tools(known(Tools()))
+        case "words", "", _:
+            return Words()
         case "transitions", "", _:
             return Transitions(known(Verbs(), _MOST_VERBS_IN_PAIRS))
         case "visits", _, key:
@@ -63,28 +70,45 @@ def _template(name: str, examples: Examples) -> Descriptor | None:
 
 
 def _commonest(template: Named, examples: Sequence[Episode]) -> list[str]:
+    is_tools = isinstance(template, Tools)  # A call with random arguments names its tool, though it is refused.
+
     def names(episode: Episode) -> Iterator[str]:
-        for time in [0, *(time for time, step in enumerate(episode.steps, start=1) if step.valid)]:
+        for time in [0, *(time for time, step in enumerate(episode.steps, start=1) if step.valid or is_tools)]:
             yield from template.names(episode, time)
 
     return [name for name, _ in Counter(name for episode in examples for name in names(episode)).most_common()]
 
 
 def _imported(name: str, own: Sequence[str]) -> Any:
+    templates = ["commands", "verbs", "tools", "words", "transitions", "visits", "visits=KEY"]
+    return import_attribute("descriptor", name, [*own, *templates])
+
+
+def import_attribute(setting: str, name: str, choices: Sequence[str] = ()) -> Any:
+    """Import what a setting names as `module:attribute`. `choices` are the other values that it could have had."""
     module, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
-        choices = ", ".join([*own, "commands", "verbs", "transitions", "visits", "visits=KEY"])
-        raise InputError(f"descriptor must be one of {choices}, or module:attribute; got {name!r}.")
+        others = f"one of {', '.join(choices)}, or " if choices else ""
+        raise InputError(f"{setting} must be {others}module:attribute; got {name!r}.")
     try:
         imported = pkgutil.resolve_name(f"{module}:")
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The module is there, and lacks something of its own.
-        raise InputError(f"descriptor {name!r}: there is no module {module!r} here; leave out any .py.") from None
+        raise InputError(f"{setting} {name!r}: there is no module {module!r} here; leave out any .py.") from None
     try:
         return pkgutil.resolve_name(name)
     except AttributeError:
-        raise InputError(f"descriptor {name!r}: {imported.__file__} has no {attribute!r}.") from None
+        raise InputError(f"{setting} {name!r}: {imported.__file__} has no {attribute!r}.") from None
+
+
+def find_reply_format(given: Any) -> ReplyFormat:
+    """Return the reply format that a name, `module:function` or a function stands for."""
+    if isinstance(given, str):
+        given = FORMATS.get(given) or import_attribute("reply_format", given, list(FORMATS))
+    if not isinstance(given, ReplyFormat) and not callable(given):
+        raise InputError(f"a reply format must be a function from a reply to a command; got {given!r}.")
+    return given if isinstance(given, ReplyFormat) else from_function(given)
 
 
 def _as_descriptor(name: str, found: Any, examples: Examples) -> Descriptor:

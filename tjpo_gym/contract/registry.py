@@ -15,6 +15,8 @@ _WORDS_FOR_NO = ("no", "off", "n", "false", "none")
 
 
 def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    if not env_id:
+        raise InputError("name an environment with --env, or a file of prompts with --dataset.")
     if not re.fullmatch(r"(\w[\w.]*:)?[^:]+", env_id):
         raise InputError(f"env must be a Gymnasium id, such as Name-v0 or module:Name-v0; got {env_id!r}.")
     require_integer("max_episode_steps", kwargs.get("max_episode_steps", 1), 1)

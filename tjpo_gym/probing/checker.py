@@ -13,15 +13,17 @@ from typing import Any, Literal, NamedTuple, SupportsFloat
 import gymnasium
 import numpy as np
 
+from tjpo_gym.advantages import is_eligible
 from tjpo_gym.contract.conventions import (
+    listed_actions,
     max_steps_of,
     optional_attribute,
-    require_sayable,
     sketch_of,
     state_of,
     task_of,
 )
 from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
+from tjpo_gym.contract.replies import require_sayable
 from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.errors import InputError
 from tjpo_gym.metrics import is_tied, summarize
@@ -30,6 +32,7 @@ from tjpo_gym.records import Episode, Group, Info, Reply, decision_points
 from tjpo_gym.rollout.local_pool import EnvFactory, LocalEnvPool, StepContext
 from tjpo_gym.rollout.players import ExpertAdvice
 from tjpo_gym.rollout.runner import GroupRunner
+from tjpo_gym.routes import erase_loops
 
 # For each optional item: what happens without it.
 _INFO_ITEMS = {
@@ -44,6 +47,7 @@ _ATTRIBUTES = {
     "task_ids": "the evaluation plays seeds",
     "expert_action": "there is no warm start",
     "descriptors": "a template is used",
+    "tools": "the `llm` preset gives one prompt a step, and takes commands from action tags",
 }
 _UNFINISHED_TRIED = 50
 _SEED_FIX = "call super().reset(seed=seed) first, draw only from self.np_random, and set all state anew in reset()"
@@ -74,6 +78,7 @@ def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Findi
         yield _signal(groups, max_steps_of(env))
         chosen, descriptors = find_descriptors(own_descriptors(env), lambda: groups, descriptor)
         yield _descriptor(chosen, descriptors[chosen], groups)
+        yield from _dead_ends(chosen, descriptors[chosen], groups)
         _evaluate(env, groups, descriptors)
 
 
@@ -258,6 +263,30 @@ def _descriptor(name: str, descriptor: Descriptor, groups: Sequence[Group]) -> F
     if "admissible_actions" not in groups[0].episodes[0].initial_info:
         return Finding("WARN", f"{text}, on commands from action_space", 'give info["admissible_actions"] to test it')
     return Finding("FAIL", text, "choose a --descriptor that tells the ways apart, or the credit is always 0")
+
+
+def _dead_ends(name: str, descriptor: Descriptor, groups: Sequence[Group]) -> Iterator[Finding]:
+    """Warn of what lets a run go on without any error, and learn nothing or the wrong thing."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    legal = [
+        step.valid
+        for episode in episodes
+        for (_, info), step in zip(decision_points(episode), episode.steps, strict=True)
+        if step.action in listed_actions(info)
+    ]
+    if not all(legal):
+        text = f"{legal.count(False)} of {len(legal)} admissible commands were reported invalid"
+        yield Finding("WARN", text, 'give info["action_valid"] false only for a rejection, as no descriptor counts it')
+    last_rewards = [episode.steps[-1].reward for episode in episodes if episode.success]
+    lost = [episode for episode in episodes if not episode.success and episode.steps[-1].info["has_terminated"]]
+    if not lost and len(set(last_rewards)) > 1 and "is_success" not in episodes[0].steps[-1].info:
+        text = f"every ending counts as a win, with last rewards from {min(last_rewards):g} to {max(last_rewards):g}"
+        yield Finding("WARN", text, 'if a loss can earn partial credit, give info["is_success"]')
+    won = [[erase_loops(e) for e in group.episodes if is_eligible(e, among_successes=True)] for group in groups]
+    enough = [routes for routes in won if len(routes) >= 3]
+    if enough and all(len(np.unique(describe_all(name, descriptor, routes), axis=0)) == 1 for routes in enough):
+        text = f"descriptor {name!r} is the same on all routes that win a task, so a credit on routes could never act"
+        yield Finding("WARN", text, "check action_valid and state_key, or choose another --descriptor")
 
 
 def _infos(episodes: Iterable[Episode]) -> Iterator[Info]:

@@ -9,7 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from tjpo_gym.contract.conventions import max_steps_of
+from tjpo_gym.contract.conventions import max_steps_of, optional_attribute
+from tjpo_gym.contract.replies import write_call
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Group, Info, Reply, Turn
 from tjpo_gym.rollout.local_pool import EnvFactory
@@ -19,12 +20,30 @@ TASKS, ROLLOUTS = 8, 4
 SEEDS = tuple(derive_seed("probe", index) for index in range(TASKS))
 
 
+class Probed(gymnasium.Wrapper):
+    """Adds `info["offered_tools"]` where there are `tools`, and `info["has_terminated"]`, which no record keeps."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        tools = optional_attribute(self.env, "tools")
+        # An attribute of that name may also be the environment's own, such as a dict of functions.
+        are_schemas = isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)
+        self._offer = {"offered_tools": tuple(tools)} if are_schemas else {}
+        return observation, info | self._offer
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, info | self._offer | {"has_terminated": terminated}
+
+
 def random_groups(make_env: EnvFactory, *, max_envs: int = ROLLOUTS, **runner_options: Any) -> list[Group]:
     """Play a few groups at random. They are the same in every run, and so are the axes that they give a template."""
     with make_env() as env:
         player = partial(_random_replies, deepcopy(env.action_space))
-    with GroupRunner(lambda: limited(make_env()), group_size=ROLLOUTS, max_envs=max_envs, **runner_options) as runner:
-        return runner.collect(player, SEEDS)
+    with GroupRunner(
+        lambda: Probed(limited(make_env())), group_size=ROLLOUTS, max_envs=max_envs, **runner_options
+    ) as runner:
+        return [group for group in runner.collect(player, SEEDS) if group.episodes]
 
 
 def limited(env: gymnasium.Env) -> gymnasium.Env:
@@ -35,9 +54,24 @@ def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generato
     commands = info.get("admissible_actions")
     if commands is not None and len(commands):
         return sorted(commands)[rng.integers(len(commands))]
+    # The answer has the same chance as each tool.
+    if (tools := info.get("offered_tools")) and (number := rng.integers(len(tools) + 1)) < len(tools):
+        tool = tools[number].get("function", tools[number])
+        return write_call(
+            {"name": tool["name"], "arguments": _example_of({"type": "object"} | tool.get("parameters", {}))}
+        )
     actions.seed(int(rng.integers(2**32)))
     # In training, an empty command never reaches the environment.
     return "help" if isinstance(command := actions.sample(), str) and not command.strip() else command
+
+
+def _example_of(schema: dict[str, Any]) -> Any:
+    """Make a plain value that fits a JSON schema."""
+    if "enum" in schema:
+        return schema["enum"][0]
+    if schema.get("type") == "object":
+        return {name: _example_of(schema.get("properties", {}).get(name, {})) for name in schema.get("required", ())}
+    return {"integer": 1, "number": 1, "boolean": True, "array": []}.get(str(schema.get("type")), "example")
 
 
 def _random_replies(actions: gymnasium.Space, turns: Sequence[Turn]) -> list[Reply]:

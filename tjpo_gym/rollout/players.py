@@ -1,19 +1,20 @@
 """Scripted policies, for environments under `ParseAction`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.contract.conventions import admissible_actions, format_reply, listed_actions
+from tjpo_gym.contract.conventions import admissible_actions, listed_actions
+from tjpo_gym.contract.replies import format_reply
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info, Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
 
 
-def random_player(turns: Sequence[Turn]) -> list[Reply]:
-    return [Reply(format_reply(command)) for command in map_turns(_random_command, turns)]
+def random_player(turns: Sequence[Turn], write: Callable[[str], str] = format_reply) -> list[Reply]:
+    return [Reply(write(command)) for command in map_turns(_random_command, turns)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +22,10 @@ class Expert:
     """Follows `ExpertAdvice`, but plays a random admissible command, if there are any, with probability `noise`."""
 
     noise: float = 0.0
+    write: Callable[[str], str] = format_reply
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
-        return [Reply(format_reply(self._command(turn))) for turn in turns]
+        return [Reply(self.write(self._command(turn))) for turn in turns]
 
     def _command(self, turn: Turn) -> str:
         slips = turn.rng.random() < self.noise and listed_actions(turn.info)

@@ -1,5 +1,6 @@
 """Plays groups of episodes in lockstep."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Integral
@@ -8,11 +9,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from tjpo_gym.contract.conventions import is_success, require_task, state_of, task_of
-from tjpo_gym.errors import InputError, require_integer, require_positive
+from tjpo_gym.errors import InputError, require_integer, require_number, require_positive
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
 from tjpo_gym.rollout.local_pool import EnvFactory, StepContext
 from tjpo_gym.rollout.vector import VectorEnv
+from tjpo_gym.text import printable
 
 Task = int | str  # A seed for `reset`, or a task id.
 Result = TypeVar("Result")
@@ -28,6 +30,9 @@ class GroupRunner:
         timeout: Seconds after which a worker that is still in one reset or step counts as hung.
         max_groups: The most groups in play at once, which bounds the memory that the environments take.
         max_envs: The most environments that are open at once. Below `group_size`, a group is played in parts.
+        threads: The most environments that a process steps at once, for those that wait. The results are the same.
+        max_error_rate: An episode whose environment raises or times out is dropped from its group, until more than this
+            share of all episodes so far has been. Then the error is raised.
     """
 
     def __init__(
@@ -39,6 +44,8 @@ class GroupRunner:
         timeout: float = 600.0,
         max_groups: int = 64,
         max_envs: int | None = None,
+        threads: int = 0,
+        max_error_rate: float = 0.0,
     ) -> None:
         if not callable(make_env):
             raise InputError(f"make_env must be a function that makes a new environment; got {make_env!r}.")
@@ -48,7 +55,11 @@ class GroupRunner:
         require_integer("max_groups", max_groups, 1)
         if max_envs is not None:
             require_integer("max_envs", max_envs, 1)
-        self._make_envs = partial(VectorEnv, make_env, group_size=group_size, workers=workers, timeout=timeout)
+        require_integer("threads", threads, 0)
+        require_number("max_error_rate", max_error_rate, 0, 1)
+        options: dict[str, Any] = {"workers": workers, "threads": threads, "returns_errors": max_error_rate > 0}
+        self._make_envs = partial(VectorEnv, make_env, group_size=group_size, timeout=timeout, **options)
+        self._max_error_rate, self._played, self._dropped = max_error_rate, 0, 0
         self._group_size = group_size
         most = min(max_groups * group_size, max_envs or max_groups * group_size)
         self._num_envs = most // group_size * group_size or most
@@ -63,7 +74,8 @@ class GroupRunner:
             raise InputError(f"tasks must be a list of seeds or task ids; got the single string {tasks!r}.")
         size = self._group_size
         queue = [(task, rollout) for task in map(_checked, tasks) for rollout in range(size)]
-        episodes: list[Episode] = []
+        episodes: list[Episode | None] = []
+        self._played += len(queue)
         first_starts: dict[Task, tuple[str, str]] = {}
         try:
             for start in range(0, len(queue), self._num_envs):
@@ -71,7 +83,8 @@ class GroupRunner:
         except BaseException:
             self.close()  # Workers may hold unread answers, which the next call would take for its own.
             raise
-        return [Group(episodes[at].task_id, tuple(episodes[at : at + size])) for at in range(0, len(episodes), size)]
+        kept = [(queue[at][0], tuple(filter(None, episodes[at : at + size]))) for at in range(0, len(queue), size)]
+        return [Group(group[0].task_id if group else str(task), group) for task, group in kept]
 
     def close(self) -> None:
         """Close the environments and stop the workers. A later `collect` starts new ones."""
@@ -87,19 +100,18 @@ class GroupRunner:
 
     def _play(
         self, policy: Policy, rollouts: Sequence[tuple[Task, int]], seed: int, first_starts: dict[Task, tuple[str, str]]
-    ) -> list[Episode]:
+    ) -> list[Episode | None]:
         envs = self._envs = self._envs or self._make_envs()
         resets = {i: _reset_arguments(task, seed) for i, (task, _) in enumerate(rollouts)}
         rngs = [np.random.default_rng([derive_seed("policy", seed, task), rollout]) for task, rollout in rollouts]
-        starts = envs.call("reset", resets)
-        for i, (task, rollout) in enumerate(rollouts):
-            if rollout == 0:
-                first_starts[task] = task_of(*starts[i]), state_of(*starts[i])
-            _check_start(task, starts[i], first_starts[task])
+        starts = self._without_errors(envs.call("reset", resets))
+        for i, start in starts.items():
+            task = rollouts[i][0]
+            _check_start(task, start, first_starts.setdefault(task, (task_of(*start), state_of(*start))))
 
         steps: list[list[Step]] = [[] for _ in rollouts]
         episodes: dict[int, Episode] = {}
-        turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in resets}  # Of the unfinished episodes.
+        turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in starts}  # Of the unfinished episodes.
         while turns:
             try:
                 replies = policy(list(turns.values()))
@@ -114,15 +126,32 @@ class GroupRunner:
                     raise
             _check_replies(replies, len(turns))
             reply_of = dict(zip(turns, replies, strict=True))
-            for i, result in envs.call("step", {i: reply.text for i, reply in reply_of.items()}).items():
-                observation, reward, terminated, truncated, info = result
-                steps[i].append(Step(observation, reply_of[i].text, float(reward), info, extra=reply_of[i].extra))
+            results = self._without_errors(envs.call("step", {i: reply.text for i, reply in reply_of.items()}))
+            turns = {i: turn for i, turn in turns.items() if i in results}
+            for i, (observation, reward, terminated, truncated, info) in results.items():
+                text, extra = reply_of[i].text, reply_of[i].extra
+                said = {"reply": text, "thought": info["reply_thought"]} if "reply_thought" in info else {}
+                steps[i].append(Step(observation, text, float(reward), info, extra=extra, **said))
                 turns[i] = Turn(observation, info, rngs[i])
                 if terminated or truncated:
                     success = is_success(float(reward), terminated, info)
                     episodes[i] = Episode(task_of(*starts[i]), starts[i][0], starts[i][1], tuple(steps[i]), success)
                     del turns[i]
-        return [episodes[i] for i in resets]
+        return [episodes.get(i) for i in resets]
+
+    def _without_errors(self, results: dict[int, Any]) -> dict[int, Any]:
+        for error in (result for result in results.values() if isinstance(result, Exception)):
+            self._dropped += 1
+            if self._dropped > self._max_error_rate * self._played:
+                error.add_note(
+                    f"{self._dropped} of {self._played} episodes have failed, which is more than the allowed share of "
+                    f"{self._max_error_rate:g}."
+                )
+                raise error
+            if self._dropped == 1:
+                text = printable(" ".join([repr(error), *getattr(error, "__notes__", ())[:1]]))
+                logging.getLogger(__name__).warning("Warning: an episode was dropped after %s", text)
+        return {i: result for i, result in results.items() if not isinstance(result, Exception)}
 
 
 def map_turns(function: Callable[[Turn], Result], turns: Sequence[Turn]) -> list[Result]:

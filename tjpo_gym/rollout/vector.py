@@ -2,10 +2,13 @@
 
 import math
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from tjpo_gym.contract.conventions import snapshot
 from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalEnvPool, Method
-from tjpo_gym.rollout.worker_pool import WorkerEnvPool
+from tjpo_gym.rollout.threaded_pool import ThreadedEnvPool
+from tjpo_gym.rollout.worker_pool import PoolFactory, WorkerEnvPool
 
 
 class VectorEnv:
@@ -16,22 +19,34 @@ class VectorEnv:
     """
 
     def __init__(
-        self, make_env: EnvFactory, *, group_size: int = 1, workers: int = 0, timeout: float = math.inf
+        self,
+        make_env: EnvFactory,
+        *,
+        group_size: int = 1,
+        workers: int = 0,
+        threads: int = 0,
+        timeout: float = math.inf,
+        returns_errors: bool = False,
     ) -> None:
+        make_pool: PoolFactory = partial(LocalEnvPool, make_env)
+        if threads or returns_errors:
+            options: dict[str, Any] = {"threads": threads or 1, "timeout": timeout, "returns_errors": returns_errors}
+            make_pool, timeout = partial(ThreadedEnvPool, make_env, **options), 2 * timeout  # The pool notices first.
         self._group_size = group_size
         self._pools = [
-            WorkerEnvPool(make_env, timeout) if workers else LocalEnvPool(make_env) for _ in range(workers or 1)
+            WorkerEnvPool(make_pool, timeout) if workers else make_pool(lambda _: None) for _ in range(workers or 1)
         ]
 
-    def call(self, method: Method, calls: Calls) -> dict[int, tuple]:
-        """Call `reset` or `step` on the environments that `calls` numbers, and return what each one gave."""
+    def call(self, method: Method, calls: Calls) -> dict[int, Any]:
+        """Call `reset` or `step` on the environments that `calls` numbers, and return each one's result or error."""
         shares: list[Calls] = [{} for _ in self._pools]
         for index, argument in calls.items():
             # A group stays in one process, so that what its task costs to build can be cached there.
             shares[index // self._group_size % len(shares)][index] = argument
         for pool, share in zip(self._pools, shares, strict=True):
             pool.send(method, share)
-        return {i: (*result[:-1], snapshot(result[-1])) for pool in self._pools for i, result in pool.receive().items()}
+        results = (item for pool in self._pools for item in pool.receive().items())
+        return {i: one if isinstance(one, Exception) else (*one[:-1], snapshot(one[-1])) for i, one in results}
 
     def close(self) -> None:
         with ExitStack() as closing:

@@ -8,12 +8,16 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from typing import Any, cast
 
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from tjpo_gym.errors import WorkerError
-from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalEnvPool, Method
+from tjpo_gym.rollout.local_pool import Calls, LocalEnvPool, Method
+
+PoolFactory = Callable[[Callable[[object], None]], LocalEnvPool]  # From the function that announces each step.
 
 _SECONDS_TO_CLOSE, _SECONDS_BETWEEN_LOOKS = 10.0, 0.2
 _PLACE_BYTES = 4096
@@ -38,10 +42,10 @@ class Heartbeat:
 
 
 class WorkerEnvPool:
-    def __init__(self, make_env: EnvFactory, timeout: float) -> None:
+    def __init__(self, make_pool: PoolFactory, timeout: float) -> None:
         self._pipe, far_end = multiprocessing.Pipe()
         self._heartbeat, self._timeout = Heartbeat(), timeout
-        arguments = (CloudpickleWrapper(make_env), far_end, self._heartbeat)
+        arguments = (CloudpickleWrapper(cast(Any, make_pool)), far_end, self._heartbeat)
         self._process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         far_end.close()
@@ -87,13 +91,14 @@ class WorkerEnvPool:
         self._pipe.close()
 
 
-def _serve(make_env: EnvFactory, pipe: Connection, heartbeat: Heartbeat) -> None:
+def _serve(wrapped: CloudpickleWrapper, pipe: Connection, heartbeat: Heartbeat) -> None:
+    make_pool: Any = wrapped.fn
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's handler.
     # A daemon may not start processes. The parent still holds it for one, and so does not wait for it at its exit.
     multiprocessing.current_process().daemon = False
     threading.Thread(target=_exit_with_the_parent, daemon=True).start()
-    with contextlib.closing(LocalEnvPool(make_env, heartbeat)) as pool, contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.closing(make_pool(heartbeat)) as pool, contextlib.suppress(EOFError, ConnectionError):
         while request := pipe.recv():
             try:
                 pool.send(*request)
@@ -102,9 +107,9 @@ def _serve(make_env: EnvFactory, pipe: Connection, heartbeat: Heartbeat) -> None
                 pipe.send(_portable(error))
 
 
-def _pickled(result: tuple, pool: LocalEnvPool, index: int) -> bytes:
+def _pickled(result: Any, pool: LocalEnvPool, index: int) -> bytes:
     with pool.contexts[index]:  # So that an `info` that has no pickle is reported with its step.
-        return pickle.dumps(result)
+        return pickle.dumps(_portable(result) if isinstance(result, Exception) else result)
 
 
 def _exit_with_the_parent() -> None:

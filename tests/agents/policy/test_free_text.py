@@ -23,7 +23,7 @@ from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.policy.free_text import FreeTextReply
 from tjpo_gym.agents.sampling.engine import Decoding, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
-from tjpo_gym.contract.conventions import command_in
+from tjpo_gym.contract.replies import command_in
 
 
 def turns(prompts, count=1):

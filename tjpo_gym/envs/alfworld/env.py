@@ -127,6 +127,7 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
             "action_valid": action_valid,
             "admissible_actions": self._view.commands,
             "state_key": fingerprint([self._task_id, sorted(self._view.changes)]),
+            "is_lookup": False,  # Looking and examining show nothing that going there has not shown.
             "notes": str(self._notes),
         }
 

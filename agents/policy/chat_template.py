@@ -1,0 +1,126 @@
+"""Applies a model's chat template, and makes up for what it lacks: tools, a system message, or earlier thoughts."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from tjpo_gym.contract.replies import FORMATS, Parsed, describe_tools, split_thought, write_call
+from tjpo_gym.errors import InputError
+
+Message = dict[str, Any]
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_PLAIN = "{{ bos_token or '' }}{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}assistant:"
+_USER = {"role": "user", "content": "probe-user"}
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, or a plain one if it has none, with a fixed date and the user's arguments."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, today: str, arguments: Mapping[str, Any]) -> None:
+        self._tokenizer: Any = copy(tokenizer)  # The original is saved with the model.
+        self._day, self._arguments = date.fromisoformat(today), dict(arguments)
+        self._tokenizer.chat_template = tokenizer.chat_template or _PLAIN
+        self._source = source = self._tokenizer.get_chat_template(tools=[])
+        # As transformers would choose them, but for the tags of a thought, which our own prompt names.
+        markers = (token for token in tokenizer.get_added_vocab() if token.strip() and token in source)
+        self._tokenizer.chat_control_tokens = [token for token in markers if token not in ("<think>", "</think>")]
+        if tokenizer.chat_template and _USER["content"] not in self._apply([_USER], tokenize=False):
+            raise InputError(
+                "the model's chat template leaves a plain text message out, as some for images do, so the model "
+                "would never see the prompt; use a model for text, or save it with another template."
+            )
+
+    def warn_of_unused_arguments(self) -> None:
+        if unused := [name for name in self._arguments if name not in self._source]:
+            logging.getLogger(__name__).warning("Warning: the model's chat template never reads %s.", ", ".join(unused))
+
+    def tokenize(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
+        """Tokenize a chat up to the start of the model's next turn. Control tokens in its texts stay text."""
+        if "reasoning_content" not in self._source and "thinking" not in self._source.replace("enable_thinking", ""):
+            messages = list(map(_with_thought_inline, messages))
+        if not self._shows_tools:
+            messages, tools = _with_tools_inline(messages, tools), ()
+        if messages[0]["role"] == "system" and not self._shows_system:
+            system, user, *rest = messages
+            messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
+        return self._apply(messages, tools=list(tools) or None, sanitize_control_tokens=True, return_dict=False)
+
+    def parse_calls(self, reply: str, tools: Sequence[Any] = ()) -> Parsed:
+        """Parse a reply by the tokenizer's own `response_template`, where it has one and that finds calls."""
+        if self._tokenizer.response_template:
+            with suppress(ValueError, TypeError, KeyError):  # A model may write anything.
+                message = self._tokenizer.parse_response(reply, prefix="", tools=list(tools) or None)
+                calls = [call["function"] for call in message.get("tool_calls") or ()]
+                commands = [write_call({"name": call["name"], "arguments": {**call["arguments"]}}) for call in calls]
+                thought = message.get("reasoning_content") or message.get("thinking") or ""
+                remark = (message.get("content") or "").strip()
+                # Its parser may not know a thought that is never closed, or find a call in one.
+                if commands and not any(call["name"] in split_thought(reply)[0] and not thought for call in calls):
+                    return Parsed(commands, thought.strip(), remark)
+        return FORMATS["tool-calls"].parse(reply)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        schema = {"name": "probe_schema", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"type": "function", "id": "call00000", "function": {"name": "probe_call", "arguments": {}}}
+        result = {"role": "tool", "name": "probe_call", "tool_call_id": "call00000", "content": "probe-result"}
+        messages: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+        return self._shows(
+            messages, [{"type": "function", "function": schema}], "probe_schema", "probe_call", "probe-result"
+        )
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return self._shows([{"role": "system", "content": "probe-system"}, _USER], None, "probe-system")
+
+    def _shows(self, messages: Sequence[Message], tools: Any, *texts: str) -> bool:
+        try:
+            rendered = self._apply(messages, tools=tools, tokenize=False)
+        except InputError:
+            return False
+        return all(text in rendered for text in texts)
+
+    def _apply(self, messages: Sequence[Message], **options: Any) -> Any:
+        template = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        template = _CLOCK.sub(lambda call: json.dumps(self._day.strftime(call[2])), template)
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=True, **self._arguments | options
+            )
+        except (TemplateError, TypeError) as error:
+            roles = ", ".join(message["role"] for message in messages[-5:])
+            raise InputError(f"the model's chat template does not take the messages ({roles}): {error}") from error
+
+
+def _with_thought_inline(message: Message) -> Message:
+    if thought := message.get("reasoning_content"):
+        return message | {"content": f"<think>{thought}</think>{message['content']}", "reasoning_content": None}
+    return message
+
+
+def _with_tools_inline(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """Write the schemas into the system message, and calls and their results as plain turns."""
+    write: Any = FORMATS["tool-calls"].write
+    plain: list[Message] = []
+    for message in messages:
+        calls = [write(write_call(call["function"])) for call in message.get("tool_calls", ())]
+        role, text = message["role"], "\n".join(filter(None, [message["content"], *calls]))
+        if role == "tool":
+            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            if plain[-1]["role"] == "user":  # Many templates insist that the roles alternate.
+                text = f"{plain.pop()['content']}\n{text}"
+        plain.append({"role": role, "content": text, "reasoning_content": message.get("reasoning_content")})
+    if tools:
+        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, describe_tools(tools)])})
+    return plain

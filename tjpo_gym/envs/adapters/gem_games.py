@@ -1,0 +1,73 @@
+"""The Gymnasium environment `tjpo_gym/GEM-v0`."""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import Any
+
+import gymnasium
+
+from tjpo_gym.envs.adapters.common import OwnGenerators, import_extra
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import Info
+from tjpo_gym.spaces import String
+
+_COMMANDS = {
+    "game:TowerofHanoi-v0-easy": tuple(" ".join(pair) for pair in permutations("ABC", 2)),
+    "game:GuessTheNumber-v0-easy": tuple(map(str, range(1, 11))),
+}
+
+
+class _Rejection(float):
+    """A reward that marks a rejected move. GEM pays the same 0 for a legal one, and gives no other sign."""
+
+
+class GemEnv(gymnasium.Env[str, str]):
+    r"""Plays one of GEM's games or tasks. A command is what GEM wants inside `\boxed{}`.
+
+    Args:
+        game: Its id, such as "game:TowerofHanoi-v0-easy" or "rg:basic_arithmetic".
+        commands: Its admissible actions, for constrained replies. Those of the two easiest games are known.
+        game_kwargs: Arguments of the game.
+    """
+
+    rules = r"Where the game asks for \boxed{...}, your action is what goes inside the box."
+    max_steps = 200  # GEM's games count their own turns.
+
+    def __init__(
+        self, game: str = "game:TowerofHanoi-v0-easy", commands: Sequence[str] = (), **game_kwargs: Any
+    ) -> None:
+        gem, self._paid = import_extra("gem", "gem"), import_extra("gem.utils.constants", "gem").LanguageGameReward
+        for name in ("invalid_action_reward", "format_error_reward"):
+            setattr(self._paid, name, _Rejection(getattr(self._paid, name)))
+        self._generators = OwnGenerators()
+        try:
+            with self._generators:
+                self._game = gem.make(game, **game_kwargs)
+        except ValueError as error:
+            raise InputError(f"GEM cannot make {game!r}: {error}") from error
+        commands = tuple(commands) or _COMMANDS.get(game, ())
+        self._offer = {"admissible_actions": commands} if commands else {}
+        self.observation_space, self.action_space = String(), String(examples=commands or ("1", "2", "3"))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
+        super().reset(seed=seed)
+        game_seed = int(self.np_random.integers(2**32))  # GEM takes neither NumPy's integers nor options.
+        with self._generators:
+            if hasattr(self._game, "idx"):  # Its one-turn tasks count resets, and would draw from new data in time.
+                self._game.idx = 0
+            text, info = self._game.reset(seed=game_seed)
+        # A game's secret is not in its text, so only the seed can name the task.
+        self._fixed, self._turns = {"task": text.strip(), "task_id": f"game {game_seed}"} | self._offer, 0
+        board = info.get("suffix", "").strip()
+        return board or "The game begins.", self._fixed | {"is_success": False, "action_valid": True}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
+        with self._generators:
+            text, reward, terminated, truncated, info = self._game.step(rf"\boxed{{{action}}}")
+        self._turns += 1
+        # Both flags end a one-turn task, and also a game that has run out of turns, which pays for how far it got.
+        won = terminated and reward >= self._paid.success_reward
+        terminated = terminated and (won or self._turns == 1 or not truncated)
+        outcome = {"is_success": bool(won), "action_valid": not isinstance(reward, _Rejection)}
+        text = f"{text.strip()}\n{info.get('suffix', '')}".strip()
+        return text, float(reward), terminated, truncated and not terminated, self._fixed | outcome

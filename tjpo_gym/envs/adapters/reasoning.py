@@ -1,0 +1,53 @@
+"""The Gymnasium environment `tjpo_gym/ReasoningGym-v0`."""
+
+from typing import Any
+
+import gymnasium
+
+from tjpo_gym.envs.adapters.common import OwnGenerators, import_extra
+from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.records import Info
+from tjpo_gym.spaces import String
+
+_SIZE, _MOST_DRAWS, _ONE_TEST_QUESTION_IN = 10**9, 1000, 5
+
+
+class ReasoningGymEnv(gymnasium.Env[str, str]):
+    """Poses one of Reasoning Gym's generated questions, and pays its score for the answer.
+
+    Args:
+        game: The name of its dataset, such as "countdown".
+        split: "train" or "test". It goes by the question, since other seeds can give the same one.
+        config: Arguments of the dataset.
+    """
+
+    max_steps = 1
+
+    def __init__(self, *, game: str = "countdown", split: str = "train", **config: Any) -> None:
+        require_choice("split", split, ("train", "test"))
+        package = import_extra("reasoning_gym", "reasoning-gym")
+        try:
+            self._data = package.create_dataset(game, size=_SIZE, seed=0, **config)
+        except (ValueError, TypeError, AssertionError) as error:
+            raise InputError(f"Reasoning Gym cannot make {game!r}: {error}.") from error
+        self.split = split
+        self.observation_space, self.action_space = String(), String(examples=("1", "2", "3"))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
+        super().reset(seed=seed)
+        for _ in range(_MOST_DRAWS):
+            with OwnGenerators(index := int(self.np_random.integers(_SIZE))):
+                self._entry = self._data[index]
+            if (derive_seed(self._entry["question"]) % _ONE_TEST_QUESTION_IN == 0) == (self.split == "test"):
+                self._task = {"task_id": f"question {index}"}
+                return self._entry["question"], self._task | {"is_success": False}
+        raise InputError(f"this dataset has too few different questions to have a {self.split} split.")
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
+        score = float(self._data.score_answer(action, self._entry))  # A wrong answer may get part of it.
+        return "", score, True, False, self._task | {"is_success": score >= 1}
+
+    def expert_action(self) -> str:
+        """Return the dataset's own answer. Some datasets have none."""
+        return str(self._entry["answer"] or "")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, cast, get_type_hints
 
 import tyro
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -14,6 +14,8 @@ from tjpo_gym.errors import InputError
 DATASET_ENV = "tjpo_gym/Dataset-v0"
 HEAD_WIDTH = 16
 _OF_A_DATASET = {"dataset": "data", "reward": "reward", "tools": "tools"}  # With their names in the environment.
+# A flag that takes text, where Python may also give the object itself.
+_AS_TEXT = tyro.conf.arg(constructor=cast(type, str | None))
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
@@ -51,11 +53,11 @@ class EnvironmentConfig:
     """A Gymnasium id. With module:Name-v0, the module is imported first, also from the current folder."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, for training and evaluation."""
-    dataset: str | None = None
+    dataset: Annotated[Any, _AS_TEXT] = None
     """Train on this file or hub name of prompts, in place of an environment, and evaluate on its test split."""
-    reward: str | None = None
+    reward: Annotated[Any, _AS_TEXT] = None
     """The dataset's reward function, as module:attribute. It is called as TRL calls it."""
-    tools: str | None = None
+    tools: Annotated[Any, _AS_TEXT] = None
     """The dataset's tools, as module:attribute: a list of Python functions with type annotations."""
     context: Literal["prompt", "messages"] | None = "prompt"
     """One prompt a step, or the episode as a conversation. None takes messages if the environment has tools."""
@@ -68,8 +70,8 @@ class EnvironmentConfig:
     if the environment has tools, and else tags."""
     prompt: str | None = None
     """A template with any of {rules}, {task}, {history}, {observation}, {actions}, {request} and {info[KEY]}."""
-    keep_first_observation: bool = False
-    """Keep it in the default prompt if the environment has no rules and no task, which may then be in it."""
+    keep_rules: bool = True
+    """Keep in the prompt the environment's system prompt, and its first observation if it has no rules and no task."""
     history: NonNegativeInt = 2
     """Past steps in the prompt."""
     max_prompt_tokens: PositiveInt | None = None

@@ -20,6 +20,7 @@ from tjpo_gym.contract.conventions import (
     max_steps_of,
     optional_attribute,
     state_of,
+    tools_of,
 )
 from tjpo_gym.contract.descriptor_names import find_descriptors, find_reply_format, own_descriptors
 from tjpo_gym.contract.registry import closed_on_error, make_by_id
@@ -130,14 +131,17 @@ class Environments:
         self._encode = policy.encode
         prompt, info = self._first_turn(self.for_training)
         self.first_prompt = policy.encode.decode(policy.encode(prompt))
-        policy.encode.template.warn_of_unused_arguments()
         config, mark = self.config, self.reply_format.mark
-        if config.context == "prompt" and config.reply_format == "tool-calls" and self._has_tools:
-            mark = "<tool_call>"  # In a conversation, the chat template asks for its own kind of call.
+        calls_tools = self._has_tools and config.reply_format == "tool-calls"
+        warnings = list(policy.encode.template.dead_ends(calls_tools=calls_tools and config.context == "messages"))
+        if calls_tools and config.context == "prompt":
+            mark = "<tool_call>"
         if config.replies == "free" and mark not in prompt + self.first_prompt and not config.warm_start_steps:
-            logging.getLogger(__name__).warning("Warning: the prompt never asks for %s; add {request} to it.", mark)
+            warnings.append(f"the prompt never asks for {mark}; add {{request}} to it")
         if info["prompt_cut"]:
-            logging.getLogger(__name__).warning("Warning: the first prompt is already too long, and loses its middle.")
+            warnings.append("the first prompt is already too long, and loses its middle")
+        for warning in warnings:
+            logging.getLogger(__name__).warning("Warning: %s.", warning)
         if self.config.replies == "constrained":
             require_sayable(admissible_actions(info), self.reply_format)
 
@@ -174,7 +178,7 @@ def wrap(
     think = is_free and config.chat_template_kwargs.get("enable_thinking", True)
     if encode and reply_format is FORMATS["tool-calls"]:
         parse = encode.template.parse_calls
-        reply_format = reply_format._replace(parse=lambda reply: parse(reply, optional_attribute(bare, "tools") or ()))
+        reply_format = reply_format._replace(parse=lambda reply: parse(reply, tools_of(bare) or ()))
     if encode and bare.has_wrapper_attr("_encode_completion"):  # A dataset's reward function may ask for tokens.
         bare.set_wrapper_attr("_encode_completion", encode.encode_reply)
     with closed_on_error(bare):
@@ -192,9 +196,8 @@ def wrap(
         env = TimeLimit(env, max_steps_of(bare))
         if config.context == "messages":
             return Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
-        keep_first = config.keep_first_observation
         return HistoryPrompt(
-            env, history=config.history, template=config.prompt, think=think, keep_first=keep_first, fits=fits
+            env, history=config.history, template=config.prompt, think=think, keep_rules=config.keep_rules, fits=fits
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from tjpo_gym.agents.config import TrainConfig
@@ -32,6 +33,8 @@ def train(
     origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
     if make_env or make_eval_env:
         origin["made_env_in_python"] = True
+    if config.resume and run_folder.holds_run(out := Path(config.out or "")):
+        config = replace(config, keep_rules=config.keep_rules and run_folder.read_config(out)["keep_rules"])
     with Signals() as signals, lock_folder(config, origin) if is_main_process() else nullcontext() as locked:
         if config.resume and config.out and run_folder.is_finished(Path(config.out), config.iterations):
             print(f"The run in {config.out} has already finished. To extend it, add --iterations NEW_TOTAL.")

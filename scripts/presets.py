@@ -12,7 +12,6 @@ _RECIPE = TrainConfig(
     replies="free",
     context=None,
     reply_format=None,
-    keep_first_observation=True,
     max_prompt_tokens=2048,
     anchor="observation",
     warm_start_learning_rate=1e-5,  # For those who add a warm start. The tiny model's would ruin a pretrained one.

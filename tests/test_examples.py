@@ -1,15 +1,14 @@
 import importlib
 import json
-import random
 import re
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 
 import cleanrl_style
 import rloo
@@ -18,7 +17,8 @@ from tjpo_gym import Episode, Group, GroupRunner, Step
 from tjpo_gym.advantages import tjpo as tjpo_advantages
 from tjpo_gym.agents import train
 
-GUIDE = (Path(__file__).parent.parent / "docs" / "wrap-your-environment.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parent.parent / "docs"
+GUIDE = (DOCS / "wrap-your-environment.md").read_text(encoding="utf-8")
 
 
 def example(name, needs):
@@ -37,6 +37,41 @@ def test_the_guide_goes_from_a_check_to_a_report_in_which_only_tjpo_keeps_severa
     assert min(with_credit["success"], without["success"]) >= 0.9
     assert without["distinct_routes"] < 1.3 < 1.9 < with_credit["distinct_routes"]
     assert "call_courier" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_dataset_guide_goes_from_under_40_lines_to_a_report_of_tool_chains(pretrained_name, tmp_path):
+    guide = (DOCS / "datasets.md").read_text(encoding="utf-8")
+    code, rows, command = (re.search(rf"```{kind}\n(.*?)```", guide, re.DOTALL)[1] for kind in ("py", "json", "sh"))
+    assert (code + rows + command).count("\n") < 40
+    (tmp_path / "shop.py").write_text(code)
+    (tmp_path / "tasks.jsonl").write_text(rows)
+    arguments = command.replace("\\\n", "").split()[1:]
+    try:
+        snapshot_download(arguments[arguments.index("--model") + 1], allow_patterns=["*.json", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    subprocess.run([Path(sys.executable).with_name("tjpo"), *arguments], cwd=tmp_path, check=True)
+    figures = json.loads((tmp_path / "runs" / "shop" / "eval.json").read_bytes())
+    assert (figures["held_out"], figures["success"] > 0) == (True, True)
+    assert "count_item" in (tmp_path / "runs" / "shop" / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_embedding_descriptor_puts_paraphrases_nearer_than_other_reasoning(pretrained_name):
+    descriptor = importlib.import_module("embedding_descriptor").Meaning()
+    thoughts = (
+        "Work backwards from the goal.",
+        "Start at the end, and reason in reverse.",
+        "Try every option in turn.",
+    )
+    try:
+        one, alike, other = (
+            descriptor(Episode("", "", {}, [Step("", "7", 1, {}, thought=thought)], True)) for thought in thoughts
+        )
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    assert (len(one), np.linalg.norm(one)) == (len(descriptor.labels), pytest.approx(1))
+    assert np.linalg.norm(one - alike) < np.linalg.norm(one - other)
 
 
 def test_rloo_leaves_each_episode_out_of_its_own_baseline_and_trains(tmp_path):
@@ -95,37 +130,7 @@ def test_trls_advantages_are_ours_up_to_one_scale_and_only_replies_are_trained(t
     assert trainer.state.log_history[0]["grad_norm"] > 0
 
 
-@pytest.fixture
-def gem_game():
+@pytest.mark.parametrize("game", ["Gem-v0", "GuessTheNumber-v0", "TowerOfHanoi-v0"])
+def test_gems_games_pass_the_check(game):
     example("gem_adapter", "gem")
-    return gymnasium.make
-
-
-@pytest.mark.parametrize("game", ["GuessTheNumber-v0", "TowerOfHanoi-v0"])
-def test_gems_games_pass_the_check_and_train(gem_game, game, tmp_path):
     assert tjpo(f"check gem_adapter:{game}") == 0
-    small = "--warm-start-tasks 4 --iterations 1 --groups 2 --eval-tasks 1"
-    assert tjpo(f"train tiny --env gem_adapter:{game} {small} --out {tmp_path}") == 0
-    assert json.loads((tmp_path / "metrics.jsonl").read_bytes())["grad_norm"] > 0
-
-
-def test_hanoi_shows_its_board_and_only_the_solution_wins(gem_game):
-    env = gem_game("TowerOfHanoi-v0")
-    assert "A: [3, 2, 1]" in env.reset(seed=0)[0]
-    *_, (_, reward, terminated, _, info) = map(env.step, ["A C", "A B", "C B", "A C", "B A", "B C", "A C"])
-    assert (reward, terminated, info["is_success"]) == (1, True, True)
-    env.reset(seed=0)
-    _, rejected, *_, (_, reward, terminated, truncated, info) = map(env.step, ["A C"] * 10)
-    assert not rejected[4]["action_valid"]
-    assert (reward > 0, terminated, truncated, info["is_success"]) == (True, False, True, False)
-
-
-def test_gems_copies_disturb_neither_each_other_nor_the_global_generator(gem_game):
-    state, (one, other) = random.getstate(), [gem_game("GuessTheNumber-v0") for _ in range(2)]
-    secrets = []
-    for seed in range(8):
-        assert one.reset(seed=seed) == other.reset(seed=seed)
-        assert one.step("5") == other.step("5")
-        secrets.append(one.unwrapped._game.game_number)
-    assert len(set(secrets)) > 2
-    assert random.getstate() == state

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from support import tjpo
+from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.run.monitor import read_metrics
-from tjpo_gym.agents.run.run_folder import FORMAT_VERSION
+from tjpo_gym.agents.run.run_folder import FORMAT_VERSION, as_train_config, read_config
 
 STORED = Path(__file__).parent / "stored_runs"
 
@@ -59,3 +61,10 @@ def test_a_later_format_asks_for_an_upgrade(stored, capsys):
     config.write_text(json.dumps(json.loads(config.read_bytes()) | {"format_version": FORMAT_VERSION + 1}))
     assert [tjpo(command) for command in ("report run", "eval run", "train --resume --out run")] == [2, 2, 2]
     assert capsys.readouterr().err.count("upgrade tjpo-gym") == 3
+
+
+def test_a_run_from_before_keep_rules_keeps_its_prompts_also_when_python_resumes_it(stored):
+    config = as_train_config(read_config(Path("run")))
+    assert (TrainConfig().keep_rules, config.keep_rules) == (True, False)
+    train(replace(config, keep_rules=True, out=Path("run"), resume=True, iterations=4))
+    assert (len(read_metrics(Path("run"))), read_config(Path("run"))["keep_rules"]) == (4, False)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tjpo_gym.contract.conventions import raw_observation, state_of
-from tjpo_gym.contract.replies import canonical
+from tjpo_gym.contract.replies import as_call, canonical
 from tjpo_gym.records import Episode, Group, Step
 
 
@@ -31,7 +31,15 @@ def erase_loops(episode: Episode) -> Episode:
 
 
 def commands_of(episode: Episode) -> tuple[str, ...]:
-    return tuple(canonical(step.command) for step in episode.steps)
+    """List the commands, with each tool call apart. After calls, the wording of the answer makes no other route."""
+    commands = [
+        canonical(command)
+        for step in episode.steps
+        for command, *_ in step.info.get("tool_results") or [(step.command,)]
+    ]
+    if any(map(as_call, commands)) and not as_call(commands[-1]):
+        commands[-1] = "answer"
+    return tuple(commands)
 
 
 def variety(group: Group) -> tuple[int, int]:

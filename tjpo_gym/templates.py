@@ -84,7 +84,9 @@ class Words(Frequencies):
     def events(self, episode: Episode, time: int) -> Iterator[int]:
         if time:
             step = episode.steps[time - 1]
-            words = _WORD.findall((step.thought or step.reply or as_text(step.command)).lower())
+            # A reply with several calls is counted at the first. Without `ParseAction`, the command is the reply.
+            is_bare = not any(earlier.reply for earlier in episode.steps[:time])
+            words = _WORD.findall((as_text(step.command) if is_bare else step.thought or step.reply).lower())
             yield from (zlib.crc32(gram.encode()) % _WORD_AXES for gram in [*words, *map(" ".join, pairwise(words))])
 
 

@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.contract.conventions import listed_actions, optional_attribute
+from tjpo_gym.contract.conventions import listed_actions, optional_attribute, system_prompt_of, tools_of
 from tjpo_gym.contract.replies import FORMATS, as_call, request_for
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info
@@ -53,10 +53,8 @@ class Conversation(gymnasium.Wrapper, RecordConstructorArgs):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._tools, self._calls = list(optional_attribute(self.env, "tools") or ()), 0
-        system = _joined(
-            self._system_prompt, *(optional_attribute(self.env, name) for name in ("system_prompt", "rules"))
-        )
+        self._tools, self._calls = tools_of(self.env) or [], 0
+        system = _joined(self._system_prompt, system_prompt_of(self.env), optional_attribute(self.env, "rules"))
         task = info.get("task") if str(info.get("task")) not in str(observation) else None
         self._opening = [
             *[{"role": "system", "content": system}] * bool(system),

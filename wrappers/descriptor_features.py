@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
+from tjpo_gym.contract.conventions import as_the_environment_saw
 from tjpo_gym.descriptors import Counts, Descriptor, describe_all, locating_errors, require_descriptor
 from tjpo_gym.records import Info
 from tjpo_gym.wrappers.recording import Recording
@@ -45,12 +46,16 @@ class DescriptorFeatures(Recording, RecordConstructorArgs):
     def _describe(self) -> Info:
         episode = self._episode_so_far()
         features, values = {}, {}
+        calls = len(episode.steps[-1].info.get("tool_results", ())) if episode.steps else 0
+        counted = as_the_environment_saw(episode) if calls > 1 else episode  # There, each call is a step.
         for name, descriptor in self._featured.items():
             total = self._totals[name]
             # A running total gives the same value as a call, unless a subclass has replaced the call.
             if isinstance(descriptor, Counts) and type(descriptor).__call__ is Counts.__call__:
                 with locating_errors(name, episode):
-                    features[name] = descriptor.counts(episode, len(episode.steps))
+                    features[name] = np.sum(
+                        [descriptor.counts(counted, len(counted.steps) - i) for i in range(calls or 1)], axis=0
+                    )
                 total += features[name]
                 values[name] = descriptor.value(total)
             else:

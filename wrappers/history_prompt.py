@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.contract.conventions import is_valid, listed_actions, optional_attribute
+from tjpo_gym.contract.conventions import is_valid, listed_actions, optional_attribute, system_prompt_of, tools_of
 from tjpo_gym.contract.replies import FORMATS, describe_tools, request_for
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.records import Info
@@ -32,8 +32,8 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
     The default prompt has the environment's `rules`, `info["task"]`, the last `history` steps, the observation and
     `info["admissible_actions"]`, as far as there are any. A `template` replaces it: a format string with any of
     the fields `{rules}`, `{task}`, `{history}`, `{observation}`, `{actions}`, `{request}` and `{info[KEY]}`.
-    Where the environment has neither rules nor a task, they may be in its first observation alone, so with `keep_first`
-    the default prompt keeps that once it has left the history.
+    With `keep_rules`, the rules begin with the environment's `system_prompt`. Where it has neither rules nor a task,
+    they may be in its first observation alone, so the default prompt then keeps that once it has left the history.
 
     With `think`, the default prompt asks for a thought before the action. While `fits(prompt)` is false, the oldest
     step of the history is left out. If that is not enough, the middle of the observation is cut out, or else the
@@ -51,7 +51,7 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         history: int = 2,
         template: str | None = None,
         think: bool = False,
-        keep_first: bool = True,
+        keep_rules: bool = True,
         fits: Callable[[str], bool] | None = None,
     ) -> None:
         # A copy of `fits` could be a copy of a whole tokenizer, for each environment.
@@ -60,7 +60,7 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
             history=history,
             template=template,
             think=think,
-            keep_first=keep_first,
+            keep_rules=keep_rules,
             fits=fits,
             _disable_deepcopy=True,
         )
@@ -78,7 +78,7 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         self.observation_space = String()
         self._template, self._fits = template, fits
         self._reply_format = optional_attribute(env, "_reply_format", FORMATS["tags"])
-        self._think, self._keep_first = think, keep_first and template is None
+        self._think, self._keep_rules = think, keep_rules
         self._rules = optional_attribute(env, "rules") or ""
         if callable(self._rules):
             raise InputError("the environment's `rules` must be a string, not a method.")
@@ -87,10 +87,17 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         self._observation, info = self.env.reset(seed=seed, options=options)
         self._task, self._steps = "", 0
-        self._first = str(self._observation) if self._keep_first and not self._rules and not info.get("task") else ""
+        self._preamble = self._first = ""
+        if self._keep_rules:
+            earlier = [
+                f"{one['role']}: {one['content']}" for one in optional_attribute(self.env, "earlier_messages", ())
+            ]
+            self._preamble = "\n\n".join(filter(None, [system_prompt_of(self.env), *earlier]))
+            if self._template is None and not self._rules and not info.get("task"):
+                self._first = str(self._observation)
         self._request = request_for(self._reply_format, think=self._think)
         if self._reply_format.write is FORMATS["tool-calls"].write:
-            self._request = describe_tools(optional_attribute(self.env, "tools") or ())
+            self._request = describe_tools(tools_of(self.env) or ())
         self._recent.clear()
         return self._with_prompt(info)
 
@@ -117,8 +124,9 @@ class HistoryPrompt(gymnasium.Wrapper, RecordConstructorArgs):
         return (shorter, "prompt") if (shorter := cut_middle(prompt, fits)) else (prompt, "")
 
     def _fill(self, info: Info, recent: Sequence[str], observation: str) -> str:
+        has_left = len(recent) < self._steps  # The first observation is no longer in the history.
         fields = {
-            "rules": str(self._rules) or self._first * (len(recent) < self._steps),
+            "rules": "\n\n".join(filter(None, [self._preamble, str(self._rules), self._first * has_left])),
             "task": self._task,
             "history": "\n".join(recent),
             "observation": observation,

@@ -1,9 +1,8 @@
 """Applies a model's chat template, and makes up for what it lacks: tools, a system message, or earlier thoughts."""
 
 import json
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from datetime import date
@@ -21,6 +20,10 @@ Message = dict[str, Any]
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLAIN = "{{ bos_token or '' }}{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}assistant:"
 _USER = {"role": "user", "content": "probe-user"}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "probe-schema", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class ChatTemplate:
@@ -40,16 +43,34 @@ class ChatTemplate:
                 "would never see the prompt; use a model for text, or save it with another template."
             )
 
-    def warn_of_unused_arguments(self) -> None:
+    def dead_ends(self, *, calls_tools: bool) -> Iterator[str]:
+        """Say which arguments cannot act, and whether the model's own way to call a tool cannot be read."""
         if unused := [name for name in self._arguments if name not in self._source]:
-            logging.getLogger(__name__).warning("Warning: the model's chat template never reads %s.", ", ".join(unused))
+            yield f"the model's chat template never reads {', '.join(unused)}"
+        if calls_tools and self._shows_tools and not self._tokenizer.response_template:
+            rendered = "".join(self._apply(_probe_chat(1), tools=[_TOOL], tokenize=False).split())
+            if not re.search('"name":"probe","(arguments|parameters)":{"text"', rendered):
+                yield (
+                    "the model's chat template does not write tool calls as JSON, so they cannot be read; save its "
+                    "tokenizer with a response_template, as TRL's add_response_schema gives it one"
+                )
+
+    def require_turns(self) -> None:
+        chat = [_USER, {"role": "assistant", "content": "probe-reply"}, {"role": "user", "content": "probe-again"}]
+        if not self._shows(chat, None, "probe-user", "probe-reply", "probe-again"):
+            raise InputError(
+                "the model's chat template cannot hold a conversation, as it shows only the first message or the "
+                "last; use the context prompt, or save the model with another template."
+            )
 
     def tokenize(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
         """Tokenize a chat up to the start of the model's next turn. Control tokens in its texts stay text."""
-        if "reasoning_content" not in self._source and "thinking" not in self._source.replace("enable_thinking", ""):
+        if not re.search(r"""reasoning_content|(\.|['"])thinking\b""", self._source):
             messages = list(map(_with_thought_inline, messages))
         if not self._shows_tools:
             messages, tools = _with_tools_inline(messages, tools), ()
+        elif not self._shows_parallel_calls:
+            messages = list(_one_call_a_turn(messages))
         if messages[0]["role"] == "system" and not self._shows_system:
             system, user, *rest = messages
             messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
@@ -71,13 +92,11 @@ class ChatTemplate:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        schema = {"name": "probe_schema", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"type": "function", "id": "call00000", "function": {"name": "probe_call", "arguments": {}}}
-        result = {"role": "tool", "name": "probe_call", "tool_call_id": "call00000", "content": "probe-result"}
-        messages: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
-        return self._shows(
-            messages, [{"type": "function", "function": schema}], "probe_schema", "probe_call", "probe-result"
-        )
+        return self._shows(_probe_chat(1), [_TOOL], "probe-schema", "probe-argument-0", "probe-result-0")
+
+    @cached_property
+    def _shows_parallel_calls(self) -> bool:
+        return self._shows(_probe_chat(2), [_TOOL], "probe-argument-1", "probe-result-1")
 
     @cached_property
     def _shows_system(self) -> bool:
@@ -100,6 +119,29 @@ class ChatTemplate:
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages[-5:])
             raise InputError(f"the model's chat template does not take the messages ({roles}): {error}") from error
+
+
+def _probe_chat(count: int) -> list[Message]:
+    """Make a chat with so many calls in one reply, by which a template is tried."""
+    calls, results = [], []
+    for number in range(count):
+        function = {"name": "probe", "arguments": {"text": f"probe-argument-{number}"}}
+        calls.append({"type": "function", "id": (id_ := f"call{number:05}"), "function": function})
+        results.append({"role": "tool", "name": "probe", "tool_call_id": id_, "content": f"probe-result-{number}"})
+    return [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Give each call a reply of its own, before its result. Such templates have no place for a remark beside it."""
+    waiting: list[Message] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            waiting[0] = message | waiting[0]
+            continue
+        if waiting:
+            yield waiting.pop(0)
+        yield message
 
 
 def _with_thought_inline(message: Message) -> Message:

@@ -26,6 +26,8 @@ class PromptEncoder:
     ) -> None:
         self.tokenizer, self._limit, self._embeddings, self._config = tokenizer, limit, embeddings, config
         self.template = ChatTemplate(tokenizer, config.chat_date, config.chat_template_kwargs)
+        if config.context == "messages":
+            self.template.require_turns()
         self._tokens = lru_cache(maxsize=4096)(self._tokenize)
 
     def __reduce__(self) -> tuple[object, ...]:

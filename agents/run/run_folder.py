@@ -106,7 +106,8 @@ def as_train_config(stored: Mapping[str, Any]) -> TrainConfig:
     names = {field.name for field in fields(TrainConfig)}.difference(_NOT_STORED)
     with reading(Path(CONFIG)):
         exact = {name: ast.literal_eval(text) for name in _ARGUMENTS if (text := stored.get(f"{name}_in_python"))}
-        return TrainConfig(**{name: value for name, value in stored.items() if name in names} | exact)
+        settings = {"keep_rules": False, **stored}  # A run from before that setting keeps its prompts.
+        return TrainConfig(**{name: value for name, value in settings.items() if name in names} | exact)
 
 
 @contextmanager

@@ -125,7 +125,7 @@ def _routes(group: Group, sketches: Sequence[Any], numbers: dict[tuple[str, ...]
     for episode, sketch in zip(group.episodes, sketches, strict=True):
         route = commands_of(erase_loops(episode))
         number = numbers.setdefault(route, len(numbers) + 1) if episode.success else None
-        by_route[number].append(Rollout(episode, len(episode.steps) - len(route), _drawable(sketch or {})))
+        by_route[number].append(Rollout(episode, len(commands_of(episode)) - len(route), _drawable(sketch or {})))
     return [Route(number, by_route[number]) for number in sorted(by_route, key=lambda number: (not number, number))]
 
 

@@ -145,6 +145,7 @@ def test_the_dual_clip_acts_from_the_second_update(run):
     assert weights(run(updates=2, dual_clip=1.00001)) != weights(run(updates=2))
 
 
+@pytest.mark.slow
 def test_the_anchor_is_the_state_or_the_observation(run):
     class Dark(Choices):
         def text(self):
@@ -158,6 +159,7 @@ def test_the_anchor_is_the_state_or_the_observation(run):
 
 
 @pytest.mark.parametrize("changes", [{"workers": 2}, {"model": True}, {}], ids=str)
+@pytest.mark.slow
 def test_a_prompt_budget_leaves_out_history(run, baseline, changes):
     changes = {"model": str(baseline / "model")} if "model" in changes else changes
     one_step, cut = run(history=1, **changes), run(history=5, max_prompt_tokens=90, **changes)
@@ -188,6 +190,7 @@ def test_the_shares_of_warm_start_and_rl_are_recorded_apart(run, baseline):
     assert further["before_rl"] != further["before_warm_start"]
 
 
+@pytest.mark.slow
 def test_free_text_learns_an_environment_that_has_only_an_expert(run):
     class Guided(Walk):
         def expert_action(self):

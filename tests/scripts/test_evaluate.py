@@ -27,6 +27,7 @@ def test_a_run_is_evaluated_as_it_was_at_its_end(runs):
     assert "Strategies" in Path("out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_model_plays_alike_whatever_the_batches(runs):
     run = runs / "tjpo-0"
     assert evaluated(f"{run} --workers 2 --token-budget 1")[1] == evaluated(str(run))[1]
@@ -59,6 +60,7 @@ def test_any_model_can_be_evaluated_with_penalties(small_model):
     assert recorded == [(small_model, 0.4, 0, 1), (small_model, 0.4, 9, 1), (small_model, 0.4, 0, 9)]
 
 
+@pytest.mark.slow
 def test_each_task_is_played_once_for_each_rollout_whatever_the_workers():
     figures, episodes = evaluated(f"random {LEVELS} --rollouts 3")
     played = Counter(json.loads(line)["task_id"] for line in episodes.splitlines())
@@ -74,6 +76,7 @@ def test_the_expert_takes_the_shortest_way_at_each_length():
     assert [part["mean_length"] for part in by_length.values()] == sorted(map(int, by_length))
 
 
+@pytest.mark.slow
 def test_the_hash_tells_the_tasks_and_nothing_else():
     flags = ("random", "expert --seed 3", "random --tasks 69")
     first, same, other = (evaluated(f"{player} --rollouts 1 {LEVELS}")[0]["tasks_hash"] for player in flags)

@@ -47,6 +47,7 @@ def test_a_games_preset_forgets_that_game_for_another_environment():
     assert stored("config.json")["descriptor"] == "commands"
 
 
+@pytest.mark.slow
 def test_the_llm_preset_needs_no_expert_and_no_descriptor(small_model):
     assert tjpo(f"{QUICK.replace('tiny', 'llm')} --model {small_model} --max-reply-tokens 2 --eval-rollouts 1") == 0
     assert stored("config.json")["descriptor"] == "commands"

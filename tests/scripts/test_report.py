@@ -59,6 +59,7 @@ def test_seeds_of_one_setting_are_pooled_with_a_t_interval(runs):
     assert {"left>left", "+0,+0"} <= set(page.texts)
 
 
+@pytest.mark.slow
 def test_other_conditions_are_never_pooled_and_are_named(runs):
     for out, flags in {"hot": "--temperature 2", "few": "--tasks 3"}.items():
         assert tjpo(f"eval {runs / 'gigpo-0'} {flags} --out {out}") == 0

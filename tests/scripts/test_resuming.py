@@ -40,6 +40,7 @@ def test_an_extended_run_follows_the_new_total_and_takes_a_lower_rate(capsys):
     assert not list(Path("run").glob(".replaced*"))
 
 
+@pytest.mark.slow
 def test_a_resume_warns_of_changed_code_and_of_changed_tasks(caplog, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     Path("scores.py").write_text("def steps(episode): return len(episode.steps)")

@@ -20,6 +20,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_installed_command_trains_and_shows_solutions():
     command = Path(sys.executable).with_name("tjpo")
     printed = subprocess.check_output([command, *QUICK.split(), "--out", "run"], text=True)
@@ -66,6 +67,7 @@ def test_the_alfworld_recipe_runs_scaled_down_with_a_real_model(homes, pretraine
 
 
 @pytest.mark.parametrize("preset", ["sokoban-smol", "sokoban-llm", "llm --env tjpo_gym/Sokoban-v0"])
+@pytest.mark.slow
 def test_each_preset_for_pretrained_models_runs_scaled_down(preset, small_model):
     small = "--iterations 1 --groups 1 --max-reply-tokens 4 --eval-tasks 1 --warm-start-steps 1 --warm-start-tasks 9"
     assert tjpo(f"train {preset} --model {small_model} {small} --env-kwargs max_steps=2 --out run") == 0
@@ -148,6 +150,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing_behind(arguments, message
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_is_replaced_only_on_request_and_only_by_valid_settings(capsys):
     assert tjpo(f"{QUICK} --out run") == 0
     Path("run/notes.txt").write_text("mine")
@@ -168,6 +171,7 @@ def test_a_run_is_replaced_only_on_request_and_only_by_valid_settings(capsys):
 
 
 @pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.slow
 def test_an_old_run_stays_whole_until_the_new_one_has_trained(linked):
     own = "train tiny --env mine:Doors-v0 --descriptor mine:colours --warm-start-tasks 4 --groups 2 --eval-tasks 2"
     Path("run").mkdir()
@@ -202,6 +206,7 @@ def test_what_is_not_a_run_is_never_replaced(out):
     assert files_in("mine") == {Path("mine/config.json"): b"{}"}
 
 
+@pytest.mark.slow
 def test_without_out_each_run_gets_a_new_folder():
     assert [tjpo(QUICK), tjpo(QUICK)] == [0, 0]
     assert len(list(Path("runs").glob("*/eval.json"))) == 2

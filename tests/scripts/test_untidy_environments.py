@@ -190,6 +190,7 @@ def counted(untidy):
     return counts
 
 
+@pytest.mark.slow
 def test_max_envs_bounds_the_open_environments_and_changes_no_result(counted):
     results = set()
     for flag, most in {"": 8, "--max-envs 1": 1, "--max-envs 3": 3, "--max-envs 20": 20}.items():
@@ -221,6 +222,7 @@ def test_an_environment_that_exits_or_hangs_is_an_error(untidy, capsys, method, 
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_in_a_worker_an_environment_may_start_a_process_and_take_time_to_close(untidy):
     class Parent(Doors):
         def __init__(self):

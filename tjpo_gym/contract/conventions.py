@@ -30,6 +30,16 @@ def optional_attribute(env: gymnasium.Env, name: str, default: Any = None) -> An
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
 
 
+def system_prompt_of(env: gymnasium.Env) -> str:
+    return text if isinstance(text := optional_attribute(env, "system_prompt"), str) else ""
+
+
+def tools_of(env: gymnasium.Env) -> list[dict[str, Any]] | None:
+    """Return the schemas of the tools. An attribute of that name may also be something else, such as a dict."""
+    tools = optional_attribute(env, "tools")
+    return list(tools) if isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools) else None
+
+
 def max_steps_of(env: gymnasium.Env) -> int:
     # An inner TimeLimit keeps its limit under this name, whether it came from the registry or from a factory.
     steps = optional_attribute(env, "max_steps") or optional_attribute(env, "_max_episode_steps", DEFAULT_MAX_STEPS)

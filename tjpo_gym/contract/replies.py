@@ -20,7 +20,7 @@ THOUGHT_TAGS = {
 }
 
 _PLACEHOLDER = "..."  # What a request for the format has in place of a command. Models repeat it.
-_CALL_MARK = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
+_CALL_MARK = re.compile(r"(<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)\s*")
 _BOX_TOKEN = re.compile(r"\\boxed\s*\{|\\.|[{}]")
 
 
@@ -147,15 +147,18 @@ def _last_box(spoken: str) -> str | None:
 
 def _parse_calls(reply: str) -> Parsed:
     thought, spoken = split_thought(reply)
-    remark, *marked = _CALL_MARK.split(spoken)
-    if not marked:  # The answer to the user, or one call with no mark around it.
+    first = mark = _CALL_MARK.search(spoken)
+    if not first:  # The answer to the user, or one call with no mark.
         return Parsed([canonical(spoken.strip())] if spoken.strip() else [], thought)
+    calls: list[dict[str, Any]] = []
     try:
-        values = [json.JSONDecoder().raw_decode(text.strip())[0] for text in marked]
-        calls = [_checked_call(call) for value in values for call in (value if isinstance(value, list) else [value])]
+        while mark:
+            value, end = json.JSONDecoder().raw_decode(spoken, mark.end())
+            calls += map(_checked_call, value if isinstance(value, list) else [value])
+            mark = _CALL_MARK.search(spoken, end)
     except (ValueError, RecursionError):  # None runs if one is broken, since later calls may count on it.
         return Parsed([], thought)
-    return Parsed(list(map(write_call, calls)), thought, remark.strip())
+    return Parsed(list(map(write_call, calls)), thought, spoken[: first.start()].strip())
 
 
 def _write_for_tools(command: str) -> str:

@@ -1,16 +1,15 @@
 """The Gymnasium environment `tjpo_gym/Dataset-v0`: prompts, a reward function, and Python functions as tools."""
 
 import asyncio
-import glob
 import inspect
 import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -19,24 +18,19 @@ from pydantic import PydanticUserError, TypeAdapter
 from tjpo_gym.contract.conventions import as_the_environment_saw
 from tjpo_gym.contract.descriptor_names import import_attribute
 from tjpo_gym.contract.replies import as_call, split_thought
+from tjpo_gym.envs.dataset_rows import Row, load_rows
 from tjpo_gym.errors import InputError, require_choice, require_integer, require_number
-from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.spaces import String
 from tjpo_gym.text import encodable
-
-Row = dict[str, Any]
-
-_ONE_TEST_ROW_IN = 5
-_BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
 
 
 class DatasetEnv(gymnasium.Env[str, str]):
     """Poses a row's prompt. A tool call gets its result, and any other text is the answer, which ends the episode.
 
     Args:
-        data: A JSONL, JSON, CSV or Parquet file, a name on the Hugging Face hub, or a sequence of dicts. Each row has a
-            `prompt`, which is a string or a list of messages that ends with the user's.
+        data: A JSONL, JSON, CSV, TSV or Parquet file, a name on the Hugging Face hub, or a sequence of dicts. Each row
+            has a `prompt`, which is a string or a list of messages that ends with the user's.
         reward: A function as TRL takes them, `f(prompts, completions, **columns)`, or several, which are added up.
         tools: Python functions with type annotations. Both may also be given as `module:attribute`.
         split: "train", "test" or "all". One prompt in five is a test prompt, unless the hub's set has both splits.
@@ -59,9 +53,9 @@ class DatasetEnv(gymnasium.Env[str, str]):
                 "a dataset needs both its data and a reward function: --dataset FILE --reward module:name."
             )
         require_choice("split", split, ("train", "test", "all"))
-        self._rewards, self._tools = _functions("reward", reward), {f.__name__: f for f in _functions("tools", tools)}
+        self._rewards, self._tools = _functions("reward", reward), {_name(f): f for f in _functions("tools", tools)}
         self.tools = [_schema(function) for function in self._tools.values()]
-        self._rows = _load(data, split)
+        self._rows, lacking = load_rows(data, split)
         self.task_ids = tuple(self._rows)
         self.split, self._success_reward = split, success_reward
         self.max_steps = (8 if self._tools else 1) if max_steps is None else max_steps
@@ -71,6 +65,9 @@ class DatasetEnv(gymnasium.Env[str, str]):
         self._encode_completion: Callable[[str], Sequence[int]] = lambda text: encodable(text).encode()
         for function in self._rewards:
             _arguments_for(function, self._columns(self._rows[self.task_ids[0]], [{"content": ""}]))
+            # Of several functions, each may be for some rows only, and gets None for the others.
+            for name in lacking.keys() & _required(function) if len(self._rewards) == 1 else ():
+                raise InputError(f"{lacking[name]}: the reward function {_name(function)} needs the column {name!r}.")
         self.observation_space, self.action_space = String(), String(examples=("I do not know.",))
         self.last_reply = ("", "")  # The whole reply and its thought, which `ParseAction` sets.
 
@@ -158,20 +155,20 @@ def _functions(name: str, given: Any) -> list[Callable]:
     return [found]
 
 
+def _required(function: Callable) -> list[str]:
+    named = (one for one in inspect.signature(function).parameters.values() if "VAR" not in one.kind.name)
+    return [one.name for one in named if one.default is one.empty]
+
+
 def _arguments_for(function: Callable, offered: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    for one in parameters:
-        if (
-            one.name not in offered
-            and one.default is one.empty
-            and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
-        ):
-            raise InputError(
-                f"the reward function {_name(function)} needs the column {one.name!r}, which the data lacks; "
-                f"its arguments can be {', '.join(offered)}."
-            )
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
-    return {name: value for name, value in offered.items() if takes_all or name in {one.name for one in parameters}}
+    if missing := [name for name in _required(function) if name not in offered]:
+        raise InputError(
+            f"the reward function {_name(function)} needs the column {missing[0]!r}, which the data lacks; "
+            f"its arguments can be {', '.join(offered)}."
+        )
+    parameters = inspect.signature(function).parameters
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 @lru_cache(maxsize=256)
@@ -181,6 +178,11 @@ def _adapter(function: Any) -> TypeAdapter:
 
 
 def _schema(function: Callable) -> dict[str, Any]:
+    """Describe a tool as transformers does, or by its annotations alone if its docstring leaves an argument out."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    with suppress(DocstringParsingException, TypeHintParsingException):
+        return get_json_schema(function)
     try:
         parameters = _adapter(function).json_schema()
     except PydanticUserError as error:
@@ -188,61 +190,5 @@ def _schema(function: Callable) -> dict[str, Any]:
     parameters.pop("additionalProperties", None)
     for one in parameters.get("properties", {}).values():
         one.pop("title", None)
-    described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
+    described = {"name": _name(function), "description": inspect.getdoc(function) or "", "parameters": parameters}
     return {"type": "function", "function": described}
-
-
-def _load(data: Any, split: str) -> dict[str, Row]:
-    if not isinstance(data, str | os.PathLike):
-        return _rows_of(data, "the data", split)
-    path = Path(data).expanduser()
-    if path.is_file():
-        return _read(str(path), split, (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size))
-    if path.suffix in _BUILDERS:
-        raise InputError(f"there is no file {path}.")
-    return _read(str(data), split, None)
-
-
-@lru_cache(maxsize=4)  # A runner makes hundreds of environments.
-def _read(name: str, split: str, version: object) -> dict[str, Row]:
-    import datasets
-
-    datasets.disable_progress_bars()
-    if version:
-        require_choice(f"the ending of {name}", Path(name).suffix.lower(), _BUILDERS)
-    try:
-        if version:
-            parts = datasets.load_dataset(_BUILDERS[Path(name).suffix.lower()], data_files=glob.escape(name))
-        else:
-            parts = datasets.load_dataset(name)
-    except Exception as error:
-        raise InputError(f"{name} cannot be read as a dataset: {error.__cause__ or error!r}.") from error
-    if split != "all" and {"train", "test"} <= set(parts):
-        return _rows_of(parts[split], f"{name} ({split})", "all")
-    return _rows_of([row for part in parts.values() for row in part], name, split)
-
-
-def _rows_of(rows: Any, source: str, split: str) -> dict[str, Row]:
-    """Check the rows, and keep those of the split. It goes by the prompt, so that a repeated one is on one side."""
-    kept = {}
-    for number, row in enumerate(rows, start=1):
-        match row:
-            case {"prompt": str(prompt)} if prompt.strip():
-                pass
-            case {"prompt": [*_, {"role": "user"}] as messages} if all(map(_is_message, messages)):
-                prompt = "\n".join(message["content"] for message in messages)
-            case _:
-                has = f"has {row['prompt']!r:.100}" if isinstance(row, Mapping) and "prompt" in row else "has none"
-                raise InputError(
-                    f"{source}, row {number}: a row needs a `prompt`, which is a string or a list of messages with "
-                    f"`role` and `content` that ends with the user's; this one {has}."
-                )
-        if split in ("all", "train" if derive_seed(prompt.split()) % _ONE_TEST_ROW_IN else "test"):
-            kept[f"row {number}"] = dict(row)
-    if not kept:
-        raise InputError(f'{source} has no row in the split "{split}"; add rows, or use the split "all".')
-    return kept
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from tjpo_gym.contract.conventions import max_steps_of, optional_attribute
+from tjpo_gym.contract.conventions import max_steps_of, tools_of
 from tjpo_gym.contract.replies import write_call
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Group, Info, Reply, Turn
@@ -25,10 +25,7 @@ class Probed(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
-        tools = optional_attribute(self.env, "tools")
-        # An attribute of that name may also be the environment's own, such as a dict of functions.
-        are_schemas = isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)
-        self._offer = {"offered_tools": tuple(tools)} if are_schemas else {}
+        self._offer = {} if (tools := tools_of(self.env)) is None else {"offered_tools": tuple(tools)}
         return observation, info | self._offer
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:

@@ -19,6 +19,8 @@ from tjpo_gym.text import printable
 Task = int | str  # A seed for `reset`, or a task id.
 Result = TypeVar("Result")
 
+_FEWEST_EPISODES_FOR_A_RATE = 32  # Among fewer, one unlucky error would be a large share.
+
 
 class GroupRunner:
     """Plays each task `group_size` times, and asks the policy for all unfinished episodes' actions at once.
@@ -32,7 +34,7 @@ class GroupRunner:
         max_envs: The most environments that are open at once. Below `group_size`, a group is played in parts.
         threads: The most environments that a process steps at once, for those that wait. The results are the same.
         max_error_rate: An episode whose environment raises or times out is dropped from its group, until more than this
-            share of all episodes so far has been. Then the error is raised.
+            share of all episodes so far, or of 32, has been. Then the error is raised.
     """
 
     def __init__(
@@ -142,7 +144,7 @@ class GroupRunner:
     def _without_errors(self, results: dict[int, Any]) -> dict[int, Any]:
         for error in (result for result in results.values() if isinstance(result, Exception)):
             self._dropped += 1
-            if self._dropped > self._max_error_rate * self._played:
+            if self._dropped > self._max_error_rate * max(self._played, _FEWEST_EPISODES_FOR_A_RATE):
                 error.add_note(
                     f"{self._dropped} of {self._played} episodes have failed, which is more than the allowed share of "
                     f"{self._max_error_rate:g}."

@@ -116,6 +116,7 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_pretrained_model_resumes_with_its_adapter_and_its_reference(tmp_path, small_model, before_call, changes):
     config = replace(SMALL, model=small_model, iterations=3, eval_every=0, **changes)
     expected = outcome(train(replace(config, out=tmp_path / "unbroken")))
@@ -259,6 +260,7 @@ def test_without_its_checkpoints_a_run_is_not_resumed_and_keeps_its_metrics(stop
     assert len(monitor.read_metrics(stopped)) == 3
 
 
+@pytest.mark.slow
 def test_a_finished_run_that_is_extended_equals_a_longer_one(tmp_path, before_call):
     config = replace(SMALL, schedule="constant", eval_every=2)
     expected = outcome(train(replace(config, out=tmp_path / "long")))

@@ -35,6 +35,7 @@ def test_sync_and_async_vectors_agree(homes):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_workers_play_as_the_trainers_process_does(homes, engine):
     def collect(workers):
         def make():

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not DATA, reason="TJPO_GYM_TEST_GAMES does not n
 
 
 @pytest.mark.parametrize(("split", "count"), [("train", 3552), ("valid_seen", 140), ("valid_unseen", 134)])
+@pytest.mark.slow
 def test_the_expert_wins_the_playable_games(split, count):
     task_ids = gymnasium.make(ALFWORLD, data_dir=DATA, split=split).get_wrapper_attr("task_ids")
     assert len(task_ids) in (count, 3553)  # The official train split has one game more than some copies.

@@ -5,12 +5,12 @@ from typing import Any
 import gymnasium
 
 from tjpo_gym.envs.adapters.common import OwnGenerators, import_extra
+from tjpo_gym.envs.dataset_rows import is_test
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String
 
-_SIZE, _MOST_DRAWS, _ONE_TEST_QUESTION_IN = 10**9, 1000, 5
+_SIZE, _MOST_DRAWS = 10**9, 1000
 
 
 class ReasoningGymEnv(gymnasium.Env[str, str]):
@@ -39,7 +39,7 @@ class ReasoningGymEnv(gymnasium.Env[str, str]):
         for _ in range(_MOST_DRAWS):
             with OwnGenerators(index := int(self.np_random.integers(_SIZE))):
                 self._entry = self._data[index]
-            if (derive_seed(self._entry["question"]) % _ONE_TEST_QUESTION_IN == 0) == (self.split == "test"):
+            if is_test(self._entry["question"]) == (self.split == "test"):
                 self._task = {"task_id": f"question {index}"}
                 return self._entry["question"], self._task | {"is_success": False}
         raise InputError(f"this dataset has too few different questions to have a {self.split} split.")

@@ -1,0 +1,169 @@
+import csv
+import json
+
+import desk
+import gymnasium
+import numpy as np
+import pytest
+
+from tjpo_gym import InputError
+from tjpo_gym.wrappers import ParseAction
+
+CHAT = [{"role": "user", "content": "Where is Ada?"}]
+
+
+def make(data=desk.ROWS[:1], **kwargs):
+    return gymnasium.make("tjpo_gym/Dataset-v0", **{"data": data, "reward": desk.score, "split": "all"} | kwargs)
+
+
+def started(*args, **kwargs):
+    (env := make(*args, **kwargs)).reset(seed=0)
+    return env
+
+
+def call(tool, **arguments):
+    return json.dumps({"name": tool, "arguments": arguments})
+
+
+def prompts_of(env):
+    return [env.reset(options={"task_id": task})[0] for task in env.get_wrapper_attr("task_ids")]
+
+
+def test_calls_get_results_and_the_first_other_reply_is_scored():
+    env = started(tools="desk:TOOLS", reward="desk:score")
+    calls = [call("add", a="2", b=3), call("locate", name="Ada")]
+    assert [env.step(one)[:3] for one in calls] == [('{"sum": 5}', 0, False), ("Lima", 0, False)]
+    _, reward, terminated, _, info = env.step("In Lima.")
+    assert (reward, terminated, info["is_success"]) == (1, True, True)
+    assert not started(success_reward=1.5).step("Lima")[4]["is_success"]
+
+
+@pytest.mark.parametrize(
+    ("action", "named"),
+    [(call("locate", name="Zoe"), "KeyError"), (call("add", a="x"), "integer"), (call("fly"), "'locate', 'add'")],
+)
+def test_a_call_that_fails_gives_the_model_its_error(action, named):
+    result, _, terminated, _, info = started(tools=desk.TOOLS).step(action)
+    assert result.startswith("Error: ")
+    assert (named in result, terminated, info["action_valid"]) == (True, False, False)
+
+
+def test_the_schemas_are_those_of_transformers():
+    from transformers.utils import get_json_schema
+
+    def weather(city: str, days: int) -> str:
+        """Give the forecast.
+
+        Args:
+            city: Its name.
+            days: How far ahead.
+        """
+
+    documented, plain = make(tools=[weather, desk.add]).get_wrapper_attr("tools")
+    assert documented == get_json_schema(weather)
+    assert plain["function"]["parameters"]["required"] == ["a"]
+    assert plain["function"]["parameters"]["properties"]["sign"] == {
+        "default": "+",
+        "enum": ["+", "-"],
+        "type": "string",
+    }
+
+
+def test_a_reward_function_gets_what_trl_would_give_it():
+    seen = []
+
+    async def note(prompts, completions, completion_ids, log_metric, **columns):
+        log_metric("length", 1)
+        seen.append((prompts, completions, columns["city"], len(completion_ids)))
+        return np.array([0.25])
+
+    env = ParseAction(make([{"prompt": CHAT, "city": "Lima"}], reward=note, tools=desk.TOOLS), reply_format="raw")
+    env.reset(seed=0)
+    env.step(call("locate", name="Ada"))
+    assert env.step("<think>So.</think> Lima")[1] == 0.25
+    function = {"name": "locate", "arguments": {"name": "Ada"}}
+    messages = [
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]},
+        {"role": "tool", "name": "locate", "content": "Lima"},
+        {"role": "assistant", "content": "<think>So.</think> Lima"},
+    ]
+    assert seen == [([CHAT], [messages], ["Lima"], 1)]
+
+
+def test_trls_own_reward_functions_work_and_add_up():
+    rewards = pytest.importorskip("trl.rewards")
+    functions = [rewards.think_format_reward, rewards.get_soft_overlong_punishment(10, 5), lambda **kwargs: [None]]
+    env = ParseAction(make([{"prompt": CHAT}], reward=functions), reply_format="tool-calls")
+    for reply, total in {"<think>Hm.</think> Lima": 1 - 1, "Lima": 0 + 0, "In Lima": 0 - 2 / 5}.items():
+        env.reset(seed=0)
+        assert env.step(reply)[1] == pytest.approx(total)
+
+
+def test_the_split_goes_by_content():
+    rows = [{"prompt": f"Say {number % 200}.", "city": ""} for number in range(300)]
+    train, test = (prompts_of(make(rows, split=split)) for split in ("train", "test"))
+    assert set(train).isdisjoint(test)
+    assert len(train) + len(test) == 300
+    assert 25 < len(set(test)) < 55
+    assert set(prompts_of(make(rows[::-1][:250], split="test"))) == set(test)
+
+
+@pytest.mark.parametrize("form", ["jsonl", "windows.jsonl", "json", "csv", "excel.csv"])
+def test_files_give_their_rows(tmp_path, form):
+    rows, path = [{"prompt": "Où,\nAda?", "city": "007"}, {"prompt": "NA", "city": "None"}], tmp_path / f"[a].{form}"
+    is_windows = "." in form
+    with path.open("w", encoding="utf-8-sig" if is_windows else "utf-8", newline="") as file:
+        if form.endswith("csv"):
+            csv.writer(file, delimiter=",;"[is_windows]).writerows([rows[0], *map(dict.values, rows), ("", "")])
+        elif form == "json":
+            json.dump(rows, file, indent=2)
+        else:
+            file.writelines(json.dumps(row, ensure_ascii=False) + ("\r\n\r\n" if is_windows else "\n") for row in rows)
+    seen = []
+    env = make(path, reward=lambda prompts, city: seen.append({"prompt": prompts[0], "city": city[0]}) or [0])
+    for task in env.get_wrapper_attr("task_ids"):
+        env.reset(options={"task_id": task})
+        env.step("Here.")
+    assert seen == rows
+
+
+def test_values_reach_the_reward_function_as_they_were_written(tmp_path):
+    answers = ["2024-05-01", "2023-12-31"], [1, "two"], [{"a": 1}, {"b": [2]}], [2**70, 1]
+    rows = [{"prompt": "Say."} | {f"c{n}": column[row] for n, column in enumerate(answers)} for row in (0, 1)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    seen = []
+    env = make(path, reward=lambda c0, c1, c2, c3: seen.append(c0 + c1 + c2 + c3) or [0])
+    env.reset(options={"task_id": "row 1"})
+    env.step("Here.")
+    assert seen == [[column[0] for column in answers]]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"data": [*desk.ROWS[:2], {"question": "?"}]}, "row 3: a row needs a `prompt`.*question"),
+        ({"data": [{"prompt": [{"role": "assistant", "content": ""}]}]}, "row 1: .* ends with the user's"),
+        ({"data": [{"prompt": "?"}]}, "score needs the column 'city'"),
+        ({"data": [desk.ROWS[0], {"prompt": "?"}]}, "row 2.*score needs the column 'city'"),
+        ({"data": "nowhere.jsonl"}, "there is no file nowhere.jsonl"),
+        ({"reward": "desk:scor"}, "has no 'scor'"),
+        ({"reward": None}, "--reward"),
+        ({"tools": "desk:CITIES"}, "tools must be a function or a list"),
+        ({"split": "test"}, 'no row in the split "test"'),
+    ],
+)
+def test_a_fault_is_named_before_any_episode(kwargs, message):
+    with pytest.raises(InputError, match=message):
+        make(**kwargs)
+
+
+def test_a_broken_line_is_named(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n\n{"prompt": "b",}\n')
+    with pytest.raises(InputError, match=r"rows\.jsonl, line 3"):
+        make(path)
+
+
+@pytest.mark.parametrize("given", [["1"], [float("nan")], [None], 1.0, [1.0, 2.0]], ids=str)
+def test_a_reward_that_is_no_number_is_named(given):
+    with pytest.raises(InputError, match="must give a list with a finite number"):
+        started(reward=lambda **kwargs: given).step("Lima")

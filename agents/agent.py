@@ -40,7 +40,7 @@ def load_agent(source: str, config: TrainConfig | None = None) -> Agent:
     name, training = run_folder.locate_model(source)
     if not (config := config or (run_folder.as_train_config(training) if training else None)):
         raise InputError(f"{source} belongs to no run, so it needs settings for its prompt.")
-    config = replace(config, model=name, lora_rank=0, gradient_checkpointing=False)
+    config = replace(config, model=name, lora_rank=0, lora_alpha=None, lora_targets=(), gradient_checkpointing=False)
     with memory_advice("loading the model"):
         model, tokenizer = load_model(name, config)
         policy = make_policy(model.to(choose_device(config)), tokenizer, config)
@@ -53,9 +53,12 @@ def eval_decoding(config: TrainConfig) -> Decoding:
 
 def load_model(name: str, config: TrainConfig) -> tuple[Any, PreTrainedTokenizerBase]:
     seed, bf16 = derive_seed("weights", config.seed), config.precision == "bf16"
-    return load_pretrained(
-        name, lora_rank=config.lora_rank, bf16=bf16, seed=seed, trust_remote_code=config.trust_remote_code
-    )
+    lora: dict[str, Any] = {
+        "lora_rank": config.lora_rank,
+        "lora_alpha": config.lora_alpha,
+        "lora_targets": config.lora_targets,
+    }
+    return load_pretrained(name, **lora, bf16=bf16, seed=seed, trust_remote_code=config.trust_remote_code)
 
 
 def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> LanguagePolicy:
@@ -70,7 +73,7 @@ def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainCon
     )
     limit, embeddings = _prompt_limit(config, packed.context), model.get_input_embeddings().num_embeddings
     encode = PromptEncoder(tokenizer, limit, embeddings, config)
-    reply_format = find_reply_format(config.reply_format or "tags")
+    reply_format = find_reply_format(config.reply_format)
     if config.replies == "constrained":
         return ConstrainedPolicy(packed, encode, reply_format)
     return FreeTextPolicy(

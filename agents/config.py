@@ -15,7 +15,7 @@ DATASET_ENV = "tjpo_gym/Dataset-v0"
 HEAD_WIDTH = 16
 _OF_A_DATASET = {"dataset": "data", "reward": "reward", "tools": "tools"}  # With their names in the environment.
 # A flag that takes text, where Python may also give the object itself.
-_AS_TEXT = tyro.conf.arg(constructor=cast(type, str | None))
+_AS_TEXT = tyro.conf.arg(constructor=cast(type, str | None), help_behavior_hint="(default: None)")
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
@@ -59,15 +59,16 @@ class EnvironmentConfig:
     """The dataset's reward function, as module:attribute. It is called as TRL calls it."""
     tools: Annotated[Any, _AS_TEXT] = None
     """The dataset's tools, as module:attribute: a list of Python functions with type annotations."""
-    context: Literal["prompt", "messages"] | None = "prompt"
-    """One prompt a step, or the episode as a conversation. None takes messages if the environment has tools."""
+    context: Literal["prompt", "messages", "auto"] | None = None
+    """One prompt a step, or the episode as a conversation. auto takes messages if the environment has tools.
+    By default, auto for a dataset and prompt otherwise."""
     system_prompt: str | None = None
     """The start of the system message."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the chat template, such as enable_thinking=False."""
-    reply_format: str | None = "tags"
-    """How the command is taken from a reply: tags, raw, boxed, tool-calls or module:function. None takes tool-calls
-    if the environment has tools, and else tags."""
+    reply_format: str | None = None
+    """How the command is taken from a reply: tags, raw, boxed, tool-calls or module:function. auto takes tool-calls
+    if the environment has tools, and else tags. By default, auto for a dataset and tags otherwise."""
     prompt: str | None = None
     """A template with any of {rules}, {task}, {history}, {observation}, {actions}, {request} and {info[KEY]}."""
     keep_rules: bool = True
@@ -146,6 +147,10 @@ class ModelConfig:
     """Width of the tiny model, a multiple of 16."""
     lora_rank: NonNegativeInt = 0
     """Above 0, only a LoRA adapter of this rank is trained, on every linear layer."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapter's output is scaled by this over its rank. By default, twice the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """Adapt only the layers of these names, such as q_proj v_proj."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of the arithmetic. The weights that are trained stay in fp32."""
     gradient_checkpointing: bool = False
@@ -157,11 +162,15 @@ class WarmStartConfig:
     """Supervised fine-tuning (SFT) before RL."""
 
     warm_start_steps: NonNegativeInt = 0
-    """SFT updates on the environment's expert, before RL."""
+    """SFT updates, before RL."""
+    warm_start_from: Literal["expert", "random"] = "expert"
+    """Imitate the environment's expert, or teach only the format, from well-formed replies that are drawn at random."""
+    warm_start_data: Path | None = None
+    """Imitate this file instead: JSON lines with chats as `messages`, or the won episodes of an episodes.jsonl."""
     warm_start_tasks: PositiveInt = 1000
     """Training tasks that are played for those updates, and for the tiny model's tokenizer."""
     warm_start_batch_size: PositiveInt = 64
-    """Expert steps in each of those updates."""
+    """Replies in each of those updates."""
     warm_start_learning_rate: PositiveFloat = 2e-3
     """The peak learning rate of those updates."""
 
@@ -180,14 +189,29 @@ class RLConfig:
     """The sampling temperature in training."""
     learning_rate: PositiveFloat = 3e-4
     """The peak learning rate of RL."""
-    schedule: Literal["linear", "constant"] = "linear"
-    """Warmup over 5% of the run and then linear decay to 0, or a constant rate."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """Warmup and then a linear or a cosine decay to 0, or a constant rate with no warmup."""
+    warmup_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of the run that the warmup takes."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decoupled decay of all trained weights."""
+    dynamic_sampling: bool = False
+    """Drop groups with no advantage, and play more until there are enough, up to four times as many in all."""
+    epochs: PositiveInt = 1
+    """Passes over each iteration's mini-batches."""
     updates: PositiveInt = 1
     """Mini-batches into which each iteration's steps are cut, with one update for each."""
     minibatch_size: PositiveInt | None = None
     """The most steps in a mini-batch. There are as many more updates as that takes."""
+    policy_loss: Literal["ppo", "gspo", "cispo"] = "ppo"
+    """PPO clips each token's ratio, and GSPO the whole reply's. CISPO caps a weight, and keeps every gradient."""
+    loss_aggregation: Literal["token", "sequence", "constant"] | None = None
+    """The mean over all tokens, the mean of each reply's mean, or the sum by replies times max_reply_tokens.
+    By default, sequence for GSPO and token otherwise."""
     clip: PositiveFloat = 0.2
-    """How far PPO lets a token's probability ratio move from 1."""
+    """How far a probability ratio may move from 1. GSPO's usual value is 3e-4."""
+    clip_high: PositiveFloat | None = None
+    """How far it may rise, if that differs. Usual values are 0.28 for PPO, 4e-4 for GSPO and 4 for CISPO."""
     dual_clip: float | None = None
     """The most that a ratio counts for where the advantage is negative."""
     importance_cap: PositiveFloat | None = None
@@ -277,6 +301,10 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             }
             for name, value in (settings | dict.fromkeys(_OF_A_DATASET)).items():
                 object.__setattr__(self, name, value)
+        is_dataset = self.env == DATASET_ENV
+        object.__setattr__(self, "context", self.context or ("auto" if is_dataset else "prompt"))
+        object.__setattr__(self, "reply_format", self.reply_format or ("auto" if is_dataset else "tags"))
+        object.__setattr__(self, "replies", "free" if is_dataset else self.replies)  # It lists no actions.
         if self.context == "messages" and self.prompt:
             raise InputError(
                 "a prompt template cannot act in a conversation; use system_prompt, or the context prompt."
@@ -287,12 +315,21 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             raise InputError(f"dual_clip must be above 1, or None; got {self.dual_clip}.")
         if self.lora_rank and not self.model:
             raise InputError("lora_rank needs a pretrained model to adapt; give one as model, or set lora_rank to 0.")
+        if (self.lora_alpha or self.lora_targets) and not self.lora_rank:
+            raise InputError("lora_alpha and lora_targets act only on a new adapter; set lora_rank too.")
+        if self.warm_start_data and not self.warm_start_steps:
+            raise InputError("warm_start_data needs warm_start_steps above 0.")
         if self.tiny_width % HEAD_WIDTH:
             raise InputError(f"tiny_width must be a multiple of {HEAD_WIDTH}; got {self.tiny_width}.")
         if self.diversity_weight and self.group_size < 3:
             raise InputError(
                 "the diversity credit needs a group_size of at least 3; raise it or set diversity_weight to 0."
             )
+
+    @property
+    def aggregation(self) -> str:
+        """The loss aggregation that the settings amount to."""
+        return self.loss_aggregation or ("sequence" if self.policy_loss == "gspo" else "token")
 
     @property
     def method(self) -> str:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -91,7 +92,7 @@ class Environments:
 
         with _opened(self._make_bare) as env:
             offered, task_ids = own_descriptors(env), optional_attribute(env, "task_ids") or ()
-            self.module = type(env.unwrapped).__module__
+            self.module, self.action_space = type(env.unwrapped).__module__, deepcopy(env.action_space)
             split = optional_attribute(env, "split", None if make_env else config.env_kwargs.get("split"))
         with _opened(make_for_evaluation) as env:
             # The evaluation's own may differ, as they do for a larger board.
@@ -101,19 +102,21 @@ class Environments:
             self.eval_split = optional_attribute(env, "split", self.eval_kwargs.get("split"))
             eval_ids = optional_attribute(env, "task_ids") or ()
         share_no_task = bool(task_ids and eval_ids) and set(task_ids).isdisjoint(eval_ids)
-        self.held_out = make_eval_env not in (None, make_env) or self.eval_split != split or share_no_task
+        is_other_split = self.eval_split != split and "all" not in (split, self.eval_split)
+        self.held_out = make_eval_env not in (None, make_env) or is_other_split or share_no_task
         tasks = eval_ids or [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
         self.eval_tasks: list[Task] = evenly_spaced(tasks, config.eval_tasks)
 
         probe = partial(random_groups, self._make_bare, max_envs=self._max_envs, **self._pool_options)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, config.descriptor)
         self.eval_descriptors = self.descriptors | of_its_own
-        has_tools, self._has_tools = "offered_tools" in first_info, bool(first_info.get("offered_tools"))
+        has_tools, self.tools = "offered_tools" in first_info, list(first_info.get("offered_tools", ()))
+        suited: dict[str, Any] = {"context": "messages" if has_tools and not config.prompt else "prompt"}
+        suited["reply_format"] = "tool-calls" if has_tools else "tags"
         self.config = replace(
             config,
             descriptor=self.descriptor,
-            context=config.context or ("messages" if has_tools and not config.prompt else "prompt"),
-            reply_format=config.reply_format or ("tool-calls" if has_tools else "tags"),
+            **{name: value for name, value in suited.items() if getattr(config, name) == "auto"},
         )
         self.reply_format = find_reply_format(self.config.reply_format)
         self._first_turn(self.for_training)
@@ -132,12 +135,14 @@ class Environments:
         prompt, info = self._first_turn(self.for_training)
         self.first_prompt = policy.encode.decode(policy.encode(prompt))
         config, mark = self.config, self.reply_format.mark
-        calls_tools = self._has_tools and config.reply_format == "tool-calls"
+        calls_tools = bool(self.tools) and config.reply_format == "tool-calls"
         warnings = list(policy.encode.template.dead_ends(calls_tools=calls_tools and config.context == "messages"))
         if calls_tools and config.context == "prompt":
-            mark = "<tool_call>"
+            mark = '"arguments"'
         if config.replies == "free" and mark not in prompt + self.first_prompt and not config.warm_start_steps:
             warnings.append(f"the prompt never asks for {mark}; add {{request}} to it")
+        if self.tools and config.reply_format in ("tags", "boxed"):
+            warnings.append("the environment has tools, whose calls are read only under --reply-format tool-calls")
         if info["prompt_cut"]:
             warnings.append("the first prompt is already too long, and loses its middle")
         for warning in warnings:
@@ -145,9 +150,11 @@ class Environments:
         if self.config.replies == "constrained":
             require_sayable(admissible_actions(info), self.reply_format)
 
-    def for_training(self, *, expert: bool = False) -> gymnasium.Env:
+    def for_training(
+        self, *, expert: bool = False, around: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env
+    ) -> gymnasium.Env:
         descriptors = {self.descriptor: self.descriptors[self.descriptor]}
-        return wrap(self._make_bare(), self.config, self._encode, descriptors, expert=expert)
+        return wrap(around(self._make_bare()), self.config, self._encode, descriptors, expert=expert)
 
     def for_evaluation(self, *, expert: bool = False) -> gymnasium.Env:
         return wrap(self._make_bare_eval(), self.config, self._encode, expert=expert)
@@ -174,8 +181,9 @@ def wrap(
 ) -> gymnasium.Env:
     """Put a run's wrappers around an environment, innermost first, so that it takes replies and gives prompts."""
     is_free, fits = config.replies == "free", encode.fits if encode else None
-    reply_format = find_reply_format(config.reply_format or "tags")
-    think = is_free and config.chat_template_kwargs.get("enable_thinking", True)
+    reply_format = find_reply_format(config.reply_format)
+    # A random warm start teaches replies without a thought.
+    think = is_free and config.chat_template_kwargs.get("enable_thinking", config.warm_start_from != "random")
     if encode and reply_format is FORMATS["tool-calls"]:
         parse = encode.template.parse_calls
         reply_format = reply_format._replace(parse=lambda reply: parse(reply, tools_of(bare) or ()))

@@ -1,9 +1,11 @@
 """The entry point `train`, which locks the run folder before it spends seconds on importing torch."""
 
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.run import run_folder
@@ -19,6 +21,7 @@ def train(
     make_env: EnvFactory | None = None,
     make_eval_env: EnvFactory | None = None,
     advantage: Estimator | None = None,
+    loss: Callable[[Any, Any, Any], Any] | None = None,
 ) -> Path:
     """Train a policy and return its run folder. Under torchrun, call it in every process.
 
@@ -29,8 +32,12 @@ def train(
         make_env: Returns a new environment without our wrappers, in place of `config.env`.
         make_eval_env: The same for the evaluation, whose tasks then count as held out.
         advantage: Gives a group's step advantages, one array for each episode, in place of those in `config`.
+        loss: Maps one reply's `logprobs`, `old_logprobs` and `advantages`, each a tensor (tokens,), to the loss of each
+            token, in place of `config.policy_loss`.
     """
     origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
+    if loss:
+        origin["method"] = f"{origin['method']}, custom loss"
     if make_env or make_eval_env:
         origin["made_env_in_python"] = True
     if config.resume and run_folder.holds_run(out := Path(config.out or "")):
@@ -42,7 +49,7 @@ def train(
         from tjpo_gym.agents.environments import Environments
         from tjpo_gym.agents.pipeline import run_pipeline
 
-        return run_pipeline(config, Environments(config, make_env, make_eval_env), advantage, locked, signals)
+        return run_pipeline(config, Environments(config, make_env, make_eval_env), advantage, loss, locked, signals)
 
 
 def is_main_process() -> bool:

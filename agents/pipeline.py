@@ -6,6 +6,7 @@ from pathlib import Path
 from tjpo_gym.agents import warm_start
 from tjpo_gym.agents.agent import load_model, make_policy
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.demonstrations import Example, gather_examples
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.evaluation import conditions, evaluate
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
@@ -20,7 +21,7 @@ from tjpo_gym.agents.run.run import Run
 from tjpo_gym.agents.run.run_folder import atomically
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
-from tjpo_gym.agents.trainer import train_rl
+from tjpo_gym.agents.trainer import Loss, train_rl
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Estimator
 
@@ -29,6 +30,7 @@ def run_pipeline(
     config: TrainConfig,
     environments: Environments,
     advantage: Estimator | None,
+    loss: Loss | None,
     locked: LockedFolder | None,
     signals: Signals,
 ) -> Path:
@@ -65,7 +67,7 @@ def run_pipeline(
             if "before_rl" not in earlier:
                 earlier["before_rl"], _ = evaluate_policy()
             with memory_advice("updating"):
-                train_rl(policy, environments, config, run, parallel, advantage)
+                train_rl(policy, environments, config, run, parallel, advantage, loss)
 
     if locked:
         with atomically(folder / run_folder.MODEL) as unfinished:
@@ -82,17 +84,15 @@ def run_pipeline(
 
 def _starting_policy(
     config: TrainConfig, environments: Environments, parallel: DataParallel, saved: Path | None
-) -> tuple[LanguagePolicy, list[warm_start.Example]]:
+) -> tuple[LanguagePolicy, list[Example]]:
     """Load the checkpoint or the pretrained model, or build the tiny one from examples, which are returned too."""
     examples = []
     if source := saved or config.model:
         model, tokenizer = load_model(str(source), config)
     else:
-        examples = warm_start.gather_examples(config, environments)
-        texts, seed = (
-            warm_start.texts_of(examples, environments.reply_format.writer()),
-            derive_seed("weights", config.seed),
-        )
+        examples = gather_examples(config, environments)
+        texts = warm_start.texts_of(examples, environments.reply_format.writer())
+        seed = derive_seed("weights", config.seed)
         model, tokenizer = build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
     policy = make_policy(model.to(parallel.device), tokenizer, config)
     environments.fit_prompts_to(policy)

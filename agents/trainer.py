@@ -9,17 +9,32 @@ a flag of `tjpo train`. `pipeline.py` loads the model, runs the warm start, call
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
-from tjpo_gym.advantages import Advantages, add_terms, diversity_term, episode_term, is_eligible, step_term
+from tjpo_gym.advantages import (
+    Advantages,
+    add_terms,
+    diversity_term,
+    episode_term,
+    has_advantage,
+    is_eligible,
+    step_term,
+)
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
-from tjpo_gym.agents.optim.batches import TrainingSample, make_minibatches, micro_batches, recompute_old_logprobs
+from tjpo_gym.agents.optim.batches import (
+    MicroBatch,
+    Minibatch,
+    TrainingSample,
+    make_minibatches,
+    micro_batches,
+    recompute_old_logprobs,
+)
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy
@@ -33,7 +48,9 @@ from tjpo_gym.records import Estimator, Group, decision_points
 from tjpo_gym.routes import erase_loops
 
 Terms = dict[str, Advantages]  # The parts of a group's advantage by name, each with an array (steps,) an episode.
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # One reply's logprobs, old logprobs and advantages, to its losses.
 
+MAX_SAMPLING_ROUNDS = 4
 MAX_KL = 10.0  # As in verl. Without a cap, one token that has become very unlikely would take over the update.
 MAX_SAMPLER_GAP = 1e-3  # In fp32, sampler and trainer agree on a log-probability far better than this. In bf16, not.
 
@@ -45,6 +62,7 @@ def train_rl(
     run: Run,
     parallel: DataParallel,
     custom_advantage: Estimator | None = None,
+    custom_loss: Loss | None = None,
 ) -> None:
     """Run the RL iterations: collect groups, compute advantages, update the policy.
 
@@ -53,26 +71,34 @@ def train_rl(
     """
     policy = policy.decoded_with(Decoding(temperature=config.temperature))
     reference = policy.frozen_copy() if config.kl_weight else None
-    optimizer = make_adam(policy.model, config.learning_rate)
+    optimizer = make_adam(policy.model, config.learning_rate, config.weight_decay)
     descriptor = environments.descriptors[environments.descriptor]
+
+    def terms_of(group: Group) -> Terms:
+        return custom_terms(group, custom_advantage) if custom_advantage else advantage_terms(group, descriptor, config)
 
     with environments.runner(environments.for_training, config.group_size) as runner:
         for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
-            with run.phase("rollout"):
-                tasks = [derive_seed("training", config.seed, iteration, index) for index in range(config.groups)]
-                groups = parallel.collect(runner, policy.sampler(), tasks)
+            sampler, played = policy.sampler(), 0
+            groups: list[Group] = []
+            terms: list[Terms] = []
+            for _ in range(MAX_SAMPLING_ROUNDS if config.dynamic_sampling else 1):
+                # Dynamic sampling plays a new task for each group in which no term, the credit included, teaches.
+                if wanted := config.groups - sum(has_advantage(*parts.values()) for parts in terms):
+                    with run.phase("rollout"):
+                        tasks = [derive_seed("training", config.seed, iteration, played + i) for i in range(wanted)]
+                        groups, played = groups + parallel.collect(runner, sampler, tasks), played + wanted
+                    with run.phase("advantage"):
+                        terms += map(terms_of, groups[len(terms) :])
+            del sampler  # Its KV caches.
 
-            with run.phase("advantage"):
-                if custom_advantage:
-                    terms = [custom_terms(group, custom_advantage) for group in groups]
-                else:
-                    terms = [advantage_terms(group, descriptor, config) for group in groups]
-                steps = steps_with_advantages(groups, terms)
-
+            steps = steps_with_advantages(groups, terms, drop_idle=config.dynamic_sampling)
             with run.updating():  # Ctrl-C waits for the end of this block, and a checkpoint follows if one is due.
                 with run.phase("update"):
-                    updates = update_policy(policy, reference, optimizer, steps, iteration, config, parallel)
-                run.log(groups, terms, updates, descriptor)
+                    updates = update_policy(
+                        policy, reference, optimizer, steps, iteration, config, parallel, custom_loss
+                    )
+                run.log(groups, terms, updates, descriptor, tasks=played)
 
 
 def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -> Terms:
@@ -124,11 +150,14 @@ def custom_terms(group: Group, advantage: Estimator) -> Terms:
     return {"custom": arrays}
 
 
-def steps_with_advantages(groups: Sequence[Group], terms: Sequence[Terms]) -> list[TrainingSample]:
+def steps_with_advantages(
+    groups: Sequence[Group], terms: Sequence[Terms], *, drop_idle: bool = False
+) -> list[TrainingSample]:
     """Add the terms up, and pair each step's advantage with its sampled tokens, which the policy left in `extra`."""
     return [
         (step.extra, advantage)
         for group, parts in zip(groups, terms, strict=True)
+        if not drop_idle or has_advantage(*parts.values())
         for episode, advantages in zip(group.episodes, add_terms(*parts.values()), strict=True)
         for step, advantage in zip(episode.steps, advantages.tolist(), strict=True)
     ]
@@ -142,40 +171,52 @@ def update_policy(
     iteration: int,
     config: TrainConfig,
     parallel: DataParallel,
+    custom_loss: Loss | None = None,
 ) -> list[dict[str, float]]:
     """Make one optimizer step for each mini-batch, and return the sums that the metrics need of each."""
     # A reply whose advantage is 0 has no gradient, and is skipped, unless the loss has a term without the advantage.
-    keep_zero_advantages = bool(config.kl_weight or config.entropy_weight)
-    minibatches = make_minibatches(steps, config, parallel, keep_zero_advantages=keep_zero_advantages)
+    # The user's loss may have one, and may not be linear in the advantage, so its steps are not merged either.
+    keep_zero_advantages = bool(config.kl_weight or config.entropy_weight or custom_loss)
+    epoch = make_minibatches(steps, config, parallel, keep_zero_advantages=keep_zero_advantages, merge=not custom_loss)
+    minibatches = epoch * config.epochs
     scheduler = lr_schedule(
         optimizer,
-        total=config.iterations * config.updates if config.schedule == "linear" else None,
+        total=config.iterations * config.updates,
         done=iteration * config.updates,
         stride=config.updates / len(minibatches),  # Scheduled updates for each optimizer step.
+        shape=config.schedule,
+        warmup=config.warmup_ratio,
     )
     updates, is_first_update = [], True
 
     for index, minibatch in enumerate(minibatches):
         sums: dict[str, float] = defaultdict(float)
-        # Each micro-batch is one forward pass. Their gradients add up to that of the mean over the mini-batch's tokens.
+        # Each micro-batch is one forward pass. Their gradients add up to that of the whole mini-batch.
         # Steps with the same prompt and reply are merged and scored once. `batch.counts` says how many steps each
         # token stands for, and `batch.total(x)` is the sum of `counts * x`.
         for batch in micro_batches(policy, reference, minibatch, entropy=bool(config.entropy_weight)):
             # In the first update, the old policy is this one, so its log-probabilities need no pass of their own.
             old_logprobs = batch.logprobs.detach() if is_first_update else batch.old_logprobs
-            loss = policy_loss(batch.logprobs, old_logprobs, batch.sampler_logprobs, batch.advantages, config)
-            loss = loss.sum(dim=0)  # Adds the rows of the positive and the negative advantages, which gives (tokens,).
+            log_ratio = batch.logprobs - old_logprobs
+            if config.policy_loss == "gspo":  # Every token of a reply gets the geometric mean of their ratios.
+                log_ratio = batch.reply_mean(log_ratio)
+            if custom_loss:
+                loss = apply_to_each_reply(custom_loss, batch, old_logprobs)
+            else:  # The sum adds the rows of the positive and the negative advantages, which gives (tokens,).
+                loss = policy_loss(log_ratio, batch.logprobs, batch.advantages, config).sum(dim=0)
+            if config.importance_cap:  # Truncated importance sampling corrects for tokens that another policy drew.
+                loss = loss * (old_logprobs - batch.sampler_logprobs).exp().clamp(max=config.importance_cap)
             loss = loss - config.entropy_weight * batch.counts * batch.entropy
             if batch.reference_logprobs is not None:
                 kl = kl_penalty(batch.logprobs, batch.reference_logprobs)
                 loss = loss + config.kl_weight * batch.counts * kl
                 sums["kl"] += batch.total(kl)
-            loss = loss.sum() / minibatch.num_tokens
+            loss = aggregate(loss, batch, minibatch, config)
             loss.backward()
 
             sums["loss"] += loss.item()
             sums["tokens"] += batch.total(1)
-            sums["clipped"] += batch.total(((batch.logprobs - old_logprobs).exp() - 1).abs() > config.clip)
+            sums["clipped"] += batch.total(log_ratio.exp() != log_ratio.exp().clamp(*clip_range(config)))
             sums["sampler_gap"] += batch.total((batch.logprobs - batch.sampler_logprobs).abs())
 
         sums = parallel.all_reduce(sums)
@@ -184,7 +225,7 @@ def update_policy(
             # Later mini-batches use the sampler's log-probabilities as the old ones. If those are too far off, this is
             # the last chance to score them under the old weights.
             if sums["sampler_gap"] / sums["tokens"] > MAX_SAMPLER_GAP:
-                recompute_old_logprobs(policy, minibatches[index + 1 :])
+                recompute_old_logprobs(policy, minibatches[index + 1 :][: len(epoch)])
 
         parallel.all_reduce_gradients(policy.model)
         grad_norm = clip_grad_norm_(policy.model.parameters(), config.max_grad_norm).item()
@@ -197,28 +238,46 @@ def update_policy(
     return updates
 
 
-def policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: TrainConfig
-) -> Tensor:
-    """Compute PPO's clipped loss for each token, in the shape of `advantages`.
+def policy_loss(log_ratio: Tensor, logprobs: Tensor, advantages: Tensor, config: TrainConfig) -> Tensor:
+    """Compute the clipped loss for each token, in the shape of `advantages`.
 
     The advantages of merged steps are summed, the positive and the negative ones apart, because PPO clips by sign.
     So a new loss must be linear in the advantage within each sign.
 
     Args:
-        logprobs: (tokens,) under the policy as it is now. Only these have a gradient.
-        old_logprobs: (tokens,) under the policy as it was at the start of the iteration.
-        sampler_logprobs: (tokens,) as the sampler reported them. The old ones equal these up to rounding.
+        log_ratio: (tokens,) of the probability now to that at the start of the iteration.
+        logprobs: (tokens,) under the policy as it is now.
         advantages: (2, tokens): the sum of the merged steps' positive advantages, and the sum of their negative ones.
     """
-    ratio = (logprobs - old_logprobs).exp()
-    clipped_ratio = ratio.clamp(1 - config.clip, 1 + config.clip)
-    loss = torch.maximum(-advantages * ratio, -advantages * clipped_ratio)
+    ratio, (low, high) = log_ratio.exp(), clip_range(config)
+    if config.policy_loss == "cispo":
+        return -ratio.clamp(max=high).detach() * advantages * logprobs
+    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(low, high))
     if config.dual_clip:  # With a negative advantage, the loss would otherwise grow with the ratio without bound.
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * config.dual_clip), loss)
-    if config.importance_cap:  # Truncated importance sampling corrects for tokens that another distribution drew.
-        loss = loss * (old_logprobs - sampler_logprobs).exp().clamp(max=config.importance_cap)
     return loss
+
+
+def clip_range(config: TrainConfig) -> tuple[float, float]:
+    return 0.0 if config.policy_loss == "cispo" else 1 - config.clip, 1 + (config.clip_high or config.clip)
+
+
+def aggregate(loss: Tensor, batch: MicroBatch, minibatch: Minibatch, config: TrainConfig) -> Tensor:
+    """Reduce a micro-batch's losses (tokens,) to its share of the mini-batch's loss."""
+    if config.aggregation == "sequence":
+        return (loss / batch.reply_lengths()).sum() / minibatch.num_replies
+    if config.aggregation == "constant":
+        return loss.sum() / (minibatch.num_replies * config.max_reply_tokens)
+    return loss.sum() / minibatch.num_tokens
+
+
+def apply_to_each_reply(loss: Loss, batch: MicroBatch, old_logprobs: Tensor) -> Tensor:
+    """Call the user's own loss for each reply, and join the results as (tokens,)."""
+    columns = (values.split(batch.lengths) for values in (batch.logprobs, old_logprobs, batch.advantages.sum(dim=0)))
+    losses = [loss(*reply) for reply in zip(*columns, strict=True)]
+    if [getattr(values, "shape", None) for values in losses] != [(length,) for length in batch.lengths]:
+        raise InputError(f"loss must give a tensor with a number for each token of the reply; it gave {losses[0]!r}.")
+    return torch.cat(losses)
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

@@ -45,6 +45,9 @@ def normalized(arguments: Sequence[str], options: type) -> list[str]:
         if flags_in(arguments).count(name) > 1:  # tyro would keep only the last.
             flag = "--" + name.replace("_", "-")
             raise InputError(f"{flag} is given twice; put all of its values after one, as in {flag} a=1 b=2.")
+    for name in ("reward", "tools"):
+        if flags_in(arguments).count(name) > 1:
+            raise InputError(f"--{name} is given twice; put the functions in a list, and name that as module:LIST.")
     switches = [name.replace("_", "-") for name, hint in get_type_hints(options).items() if hint is bool]
     result, pending = [], list(arguments)
     while pending:

@@ -23,9 +23,9 @@ class Options(EnvOptions):
 
     model: str | None = None
     """Also show this model's exact first prompt under the `llm` preset, and the share of its replies that parse."""
-    context: Literal["prompt", "messages"] | None = None
+    context: Literal["prompt", "messages", "auto"] = "auto"
     """As in `tjpo train`."""
-    reply_format: str | None = None
+    reply_format: str = "auto"
     """As in `tjpo train`."""
     system_prompt: str | None = None
     """As in `tjpo train`."""

@@ -139,7 +139,7 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
             # Its settings for an environment never acted, and the descriptor may have been that environment's own.
             base = replace(base, env=options.env, env_kwargs={}, eval_env_kwargs={}, eval_split=None, descriptor=None)
     else:
-        base = TrainConfig(context=None, reply_format=None)
+        base = TrainConfig(context="auto", reply_format="auto")
     if options.env and options.env != base.env:
         split = None if base.env else base.eval_split
         base = replace(base, env=options.env, env_kwargs={}, eval_env_kwargs={}, eval_split=split, descriptor=None)

@@ -10,8 +10,8 @@ _RECIPE = TrainConfig(
     precision="bf16",
     gradient_checkpointing=True,
     replies="free",
-    context=None,
-    reply_format=None,
+    context="auto",
+    reply_format="auto",
     max_prompt_tokens=2048,
     anchor="observation",
     warm_start_learning_rate=1e-5,  # For those who add a warm start. The tiny model's would ruin a pretrained one.
@@ -39,6 +39,31 @@ _GAME_RECIPE = replace(
     penalize_rejected=False,
     require_thought=True,
     lowercase_commands=True,
+)
+
+# SmolLM2 in free text on a CPU. The warm start teaches it only the format, and RL does the rest.
+_SMOL = TrainConfig(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    replies="free",
+    context="auto",
+    reply_format="auto",
+    max_reply_tokens=32,
+    max_prompt_tokens=1024,
+    # With less, an episode's one good call would reinforce the rejected ones after it, and exploration would end.
+    invalid_penalty=0.5,
+    warm_start_from="random",
+    warm_start_steps=30,
+    warm_start_tasks=300,
+    warm_start_batch_size=8,
+    warm_start_learning_rate=1e-4,
+    diversity_weight=1.0,
+    credit_on_routes=True,
+    iterations=40,
+    groups=6,
+    learning_rate=2e-5,
+    minibatch_size=24,
+    token_budget=1536,
+    eval_tasks=32,
 )
 
 PRESETS = {
@@ -122,6 +147,11 @@ PRESETS = {
             eval_tasks=256,
         ),
     ),
+    "helpdesk-smol": (
+        "SmolLM2-135M-Instruct learns Helpdesk's tools in free text, by RL on a CPU.",
+        replace(_SMOL, env="tjpo_gym/Helpdesk-v0", eval_split="test", descriptor="tools"),
+    ),
+    "smol": ("The same for the environment that --env names, or for a --dataset.", _SMOL),
     "sokoban-llm": (
         "GiGPO's recipe for Sokoban: Qwen2.5-1.5B-Instruct thinks and acts in free text. It needs a GPU.",
         replace(

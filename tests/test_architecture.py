@@ -34,7 +34,7 @@ def test_a_layer_imports_none_that_builds_on_it(layer):
 # Each may import only from those on earlier lines of its folder, or on its own line if they are plain modules.
 ORDERS = {
     "tjpo_gym": [
-        "records errors hashing spaces text",
+        "records errors files hashing spaces text",
         "contract.conventions contract.replies",
         "descriptors templates routes diversity advantages metrics",
         "contract",
@@ -42,7 +42,15 @@ ORDERS = {
         "probing",
         "envs",
     ],
-    "agents": ["config", "model", "sampling", "policy", "optim", "run", "environments agent warm_start evaluation"],
+    "agents": [
+        "config",
+        "model",
+        "sampling",
+        "policy",
+        "optim",
+        "run",
+        "environments agent demonstrations warm_start evaluation",
+    ],
 }
 ORDERS["agents"] += ["trainer", "pipeline", "launch"]
 

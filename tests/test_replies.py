@@ -27,6 +27,8 @@ WRITTEN = '{"name":"add","arguments":{"b":"\\u00e9","a":1}}'
         ("tool-calls", '<tool_call>{"name": "look", "arguments": "{}"}</tool_call>', [LOOK]),
         ("tool-calls", f'<tool_call>{LOOK}</tool_call><tool_call>{{"name": "add"</tool_call>', []),
         ("tool-calls", "<tool_call>" + "[" * 100_000, []),
+        ("tool-calls", '{"name": "look", "arguments": {"a": 1', []),
+        ("tool-calls", '{"name": "Ada"}', ['{"name": "Ada"}']),
         ("tool-calls", ' It is {"name": "Ada"}. ', ['It is {"name": "Ada"}.']),
     ],
     ids=lambda value: str(value)[:40],

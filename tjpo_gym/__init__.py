@@ -15,6 +15,7 @@ __path__ = extend_path(__path__, __name__)
 
 gymnasium.register("tjpo_gym/Sokoban-v0", entry_point="tjpo_gym.envs.sokoban.env:SokobanEnv")
 gymnasium.register("tjpo_gym/ALFWorld-v0", entry_point="tjpo_gym.envs.alfworld.env:ALFWorldEnv")
+gymnasium.register("tjpo_gym/Helpdesk-v0", entry_point="tjpo_gym.envs.helpdesk:HelpdeskEnv")
 gymnasium.register("tjpo_gym/Dataset-v0", entry_point="tjpo_gym.envs.dataset:DatasetEnv")
 gymnasium.register("tjpo_gym/TextArena-v0", entry_point="tjpo_gym.envs.adapters.text_arena:TextArenaEnv")
 gymnasium.register("tjpo_gym/GEM-v0", entry_point="tjpo_gym.envs.adapters.gem_games:GemEnv")

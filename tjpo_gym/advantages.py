@@ -181,3 +181,8 @@ def _as_arrays(rewards: Rewards) -> list[np.ndarray]:
         if episode.ndim != 1 or not np.isfinite(episode).all():
             raise InputError(f"rewards[{index}] must be a list of finite step rewards; got {episode.tolist()}.")
     return episodes
+
+
+def has_advantage(*terms: Advantages) -> bool:
+    """Say whether the sum of a group's terms is anywhere not 0, so that there is something to learn from it."""
+    return any(values.any() for values in add_terms(*terms))

@@ -78,7 +78,7 @@ class InterventionCase:
     task_id: str
     blocked: str  # A name for that way.
     request: str  # A sentence that asks the agent to do without it.
-    commands: frozenset[str]  # Those that take it.
+    commands: frozenset[str]  # Those that take it. A tool's name stands for all calls to it.
     plan: tuple[str, ...]  # Commands that win without them.
 
 

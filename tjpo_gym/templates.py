@@ -72,8 +72,9 @@ class Tools(Named):
     """How often each tool is called."""
 
     def names(self, episode: Episode, time: int) -> Iterator[str]:
-        if time and (call := as_call(episode.steps[time - 1].command)):
-            yield call["name"]
+        for step in episode.steps[time - 1 : time] if time else ():
+            commands = [command for command, *_, valid in step.info.get("tool_results", ()) if valid] or [step.command]
+            yield from (call["name"] for call in map(as_call, commands) if call)
 
 
 class Words(Frequencies):

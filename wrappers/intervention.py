@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
+from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.contract.replies import as_call, write_call
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info, InterventionCase
 
@@ -22,6 +24,7 @@ class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
         if not self._cases:
             raise InputError("none of these tasks has two ways to solve it, which an intervention needs.")
         self.task_ids = tuple(self._cases)
+        self.categories = (*optional_attribute(env, "categories", ()), "blocked")
         self._rng = np.random.default_rng()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
@@ -38,7 +41,9 @@ class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, self._labelled(info)
 
     def _is_blocked(self, action: Any) -> bool:
+        if call := as_call(action):
+            return not self.case.commands.isdisjoint([call["name"], write_call(call), action.strip()])
         return isinstance(action, str) and action.strip() in self.case.commands
 
     def _labelled(self, info: Info) -> Info:
-        return info | {"task_id": self._task_id}
+        return info | {"task_id": self._task_id, "blocked": self.case.blocked}

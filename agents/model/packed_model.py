@@ -113,8 +113,6 @@ class PackedModel:
             for prompt, branches in row.queries:
                 path = row.paths[prompt, branches[0]][: len(prompt)]
                 states[prompt] = block[:, :, index][..., [at + (past - start) * (at >= start) for at in path], :]
-        if prefix:
-            prefix.keep(states)
         return logits, states
 
     def logits_at(self, index: tuple[Any, Any]) -> RemovableHandle:

@@ -14,7 +14,7 @@ from tjpo_gym.agents.model.packing import Tokens, common_length
 class PrefixCache:
     """The KV cache of the prefix that all prompts so far share. It is valid until the weights change.
 
-    With `keeps_turns`, it also holds each prompt of the last turn, which a conversation's next prompt extends.
+    With `keeps_turns`, it also holds each sequence of the last turn, which a conversation's next prompt extends.
     The keys and values of a sequence are one tensor of the shape (layers, 2, heads, tokens, features).
     """
 
@@ -24,6 +24,9 @@ class PrefixCache:
         self.shared_states: Tensor | None = None
         self._this_turn: dict[Tokens, Tensor] = {}
         self.next_turn()
+
+    def __contains__(self, sequence: Tokens) -> bool:
+        return sequence in self._this_turn
 
     def keep(self, states: Mapping[Tokens, Tensor]) -> None:
         if self.keeps_turns:

@@ -1,6 +1,6 @@
 """Loads and saves a Hugging Face model, and fits it into less memory where the settings ask for that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,14 @@ _LOADING_ERRORS = (OSError, ValueError, RuntimeError, ImportError, SafetensorErr
 
 
 def load_pretrained(
-    name: str, *, lora_rank: int = 0, bf16: bool = False, seed: int = 0, trust_remote_code: bool = False
+    name: str,
+    *,
+    lora_rank: int = 0,
+    lora_alpha: float | None = None,
+    lora_targets: Sequence[str] = (),
+    bf16: bool = False,
+    seed: int = 0,
+    trust_remote_code: bool = False,
 ) -> tuple[Any, PreTrainedTokenizerBase]:
     """Load a model and its tokenizer, with a new adapter if `lora_rank` asks. A saved adapter is trained further."""
     # An adapter records where its base came from, and must find it from any working folder.
@@ -54,7 +61,7 @@ def load_pretrained(
         hint += " If you trust its code, pass --trust-remote-code." * ("trust_remote_code" in str(error))
         raise InputError(f"model {name!r} is no causal language model that can be loaded: {cause}{hint}") from error
     if lora_rank and not is_adapter:
-        model = _with_new_adapter(model, lora_rank, seed)
+        model = _with_new_adapter(model, lora_rank, lora_alpha or 2 * lora_rank, lora_targets, seed)
     # Loaded weights are views of their file, and their alignment there would decide how products are rounded.
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -127,15 +134,21 @@ def _load_adapter(source: str, lora_rank: int, options: dict[str, Any]) -> Any:
     return PeftModel.from_pretrained(base, source, is_trainable=True)
 
 
-def _with_new_adapter(model: Any, rank: int, seed: int) -> Any:
+def _with_new_adapter(model: Any, rank: int, alpha: Any, targets: Sequence[str], seed: int) -> Any:
     from peft import LoraConfig, get_peft_model
     from transformers import Conv1D
 
+    layers = [f".{name}" for name, _ in model.named_modules()]
+    if unknown := [target for target in targets if not any(name.endswith(f".{target}") for name in layers)]:
+        linear = {
+            name.rpartition(".")[2] for name, one in model.named_modules() if isinstance(one, torch.nn.Linear | Conv1D)
+        }
+        raise InputError(f"lora_targets has {unknown[0]!r}, and the model's layers are {', '.join(sorted(linear))}.")
     adapter = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=2 * rank,
-        target_modules="all-linear",
+        lora_alpha=alpha,
+        target_modules=list(targets) or "all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     with torch.random.fork_rng(devices=[]):

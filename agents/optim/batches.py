@@ -38,6 +38,7 @@ class Minibatch(NamedTuple):
     rows: Sequence[MergedSteps]  # This process's shard.
     size: int  # The rows of all processes.
     num_tokens: int  # The scored tokens of all steps, in all processes.
+    num_replies: int  # The steps that have such tokens.
 
 
 class MicroBatch(NamedTuple):
@@ -50,6 +51,15 @@ class MicroBatch(NamedTuple):
     old_logprobs: Tensor
     counts: Tensor  # The steps that were merged into each token's row.
     advantages: Tensor  # (2, tokens): the positive sums, and the negative ones.
+    lengths: list[int]  # The scored tokens of each row.
+
+    def reply_mean(self, values: Tensor) -> Tensor:
+        """Give each token the mean of a value over its reply."""
+        return torch.cat([part.mean().expand(len(part)) for part in values.split(self.lengths)])
+
+    def reply_lengths(self) -> Tensor:
+        """Give each token the length of its reply."""
+        return self.counts.new_tensor([length for length in self.lengths for _ in range(length)])
 
     def total(self, values: Tensor | float) -> float:
         """Sum a value of each token over all the steps that it stands for."""
@@ -57,26 +67,31 @@ class MicroBatch(NamedTuple):
 
 
 def make_minibatches(
-    steps: Sequence[TrainingSample], config: TrainConfig, parallel: DataParallel, *, keep_zero_advantages: bool
+    steps: Sequence[TrainingSample],
+    config: TrainConfig,
+    parallel: DataParallel,
+    *,
+    keep_zero_advantages: bool,
+    merge: bool = True,
 ) -> list[Minibatch]:
     """Cut the steps into equal mini-batches. They are not shuffled, since a group's repeats merge only if together."""
-    if not (largest := np.abs([advantage for _, advantage in steps]).max()) < _MAX_ADVANTAGE:
+    if not (largest := np.abs([advantage for _, advantage in steps]).max(initial=0)) < _MAX_ADVANTAGE:
         raise InputError(
             f"an advantage of {largest:.3g} would overflow the gradient; scale the environment's rewards down."
         )
-    count = max(config.updates, math.ceil(len(steps) / (config.minibatch_size or len(steps))))
+    count = max(config.updates, math.ceil(len(steps) / (config.minibatch_size or len(steps) or 1)))
     minibatches = []
     for start, end in pairwise(len(steps) * cut // count for cut in range(count + 1)):
-        merged: dict[TokenizedReply, MergedSteps] = {}
-        for (reply, logprobs), advantage in steps[start:end]:
-            row = merged.setdefault(reply, MergedSteps(reply, logprobs, logprobs))
+        merged: dict[TokenizedReply | int, MergedSteps] = {}
+        for number, ((reply, logprobs), advantage) in enumerate(steps[start:end]):
+            row = merged.setdefault(reply if merge else number, MergedSteps(reply, logprobs, logprobs))
             row.positive_advantage += max(advantage, 0.0)
             row.negative_advantage += min(advantage, 0.0)
             row.count += 1
         rows = [row for row in merged.values() if row.reply.num_scored_tokens]
-        num_tokens = sum(row.count * row.reply.num_scored_tokens for row in rows)
+        sizes = sum(row.count * row.reply.num_scored_tokens for row in rows), sum(row.count for row in rows)
         rows = [row for row in rows if keep_zero_advantages or row.positive_advantage or row.negative_advantage]
-        minibatches.append(Minibatch(parallel.shard(rows, [row.reply for row in rows]), len(rows), num_tokens))
+        minibatches.append(Minibatch(parallel.shard(rows, [row.reply for row in rows]), len(rows), *sizes))
     return minibatches
 
 
@@ -95,7 +110,8 @@ def micro_batches(
             ]
         ).T
         at_start = logprobs.new_tensor([value for i in indices for value in references[i]]) if reference else None
-        yield MicroBatch(logprobs, entropies, at_start, columns[0], columns[1], columns[2], columns[3:])
+        lengths = [rows[index].reply.num_scored_tokens for index in indices]
+        yield MicroBatch(logprobs, entropies, at_start, columns[0], columns[1], columns[2], columns[3:], lengths)
 
 
 def recompute_old_logprobs(policy: LanguagePolicy, minibatches: Sequence[Minibatch]) -> None:

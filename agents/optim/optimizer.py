@@ -1,6 +1,7 @@
 """Adam and its learning-rate schedule, for the warm start and for RL."""
 
 import math
+from typing import Any
 
 import torch
 from torch.optim import Adam, Optimizer
@@ -8,17 +9,18 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from tjpo_gym.errors import NotFiniteError
 
-_WARMUP_SHARE = 0.05
 
-
-def make_adam(model: torch.nn.Module, learning_rate: float) -> Adam:
-    """Make Adam for the model's trained weights. It knows their names, under which a checkpoint stores its state."""
+def make_adam(model: torch.nn.Module, learning_rate: float, weight_decay: float = 0.0) -> Adam:
+    """Make AdamW for the model's trained weights. It knows their names, under which a checkpoint stores its state."""
     trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    return Adam(trained, lr=learning_rate, betas=(0.9, 0.99), fused=True)
+    decay: dict[str, Any] = {"weight_decay": weight_decay, "decoupled_weight_decay": True}
+    return Adam(trained, lr=learning_rate, betas=(0.9, 0.99), fused=True, **decay)
 
 
-def lr_schedule(optimizer: Optimizer, *, total: int | None, done: int, stride: float = 1.0) -> LambdaLR:
-    """Warm up over 5% of `total` updates and decay linearly to 0, or keep the rate constant if there is no total.
+def lr_schedule(
+    optimizer: Optimizer, *, total: int, done: int, stride: float = 1.0, shape: str = "linear", warmup: float = 0.05
+) -> LambdaLR:
+    """Warm up over the share `warmup` of `total` updates and decay to 0, unless the `shape` is "constant".
 
     The schedule goes on from `done` updates. Each step counts as `stride` of one, since iterations differ in their
     number of mini-batches.
@@ -26,7 +28,10 @@ def lr_schedule(optimizer: Optimizer, *, total: int | None, done: int, stride: f
 
     def factor(step: int) -> float:
         position = done + step * stride
-        return min((position + stride) / (_WARMUP_SHARE * total), 1 - position / total) if total else 1.0
+        rising = (position + stride) / (warmup * total) if warmup else 1.0
+        if shape == "cosine":
+            return min(rising, (1 + math.cos(math.pi * max(position / total - warmup, 0) / (1 - warmup))) / 2)
+        return min(rising, 1 - position / total) if shape == "linear" else 1.0
 
     return LambdaLR(optimizer, factor)
 

@@ -12,7 +12,7 @@ from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.agents.model.reference import frozen_copy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.sampling.engine import Decoding
-from tjpo_gym.contract.replies import FORMATS, ReplyFormat
+from tjpo_gym.contract.replies import ACTION_END, FORMATS, ReplyFormat, as_call, write_plain_call
 from tjpo_gym.records import Policy
 
 
@@ -59,8 +59,15 @@ class LanguagePolicy(ABC):
     def write(self, command: str) -> tuple[str, Tokens]:
         """Return the shortest reply that gives `command`, as text and as tokens."""
         text = self.reply_format.writer()(command)
+        if self.reply_format is FORMATS["tool-calls"] and (call := as_call(command)) and self.encode.has_plain_calls:
+            text = write_plain_call(call)
+        return text, self.tokens_of(text)
+
+    def tokens_of(self, reply: str) -> Tokens:
+        """Tokenize a reply, with what ends it."""
         # A closing tag or a stop token is the terminator that keeps "cabinet 1" from being a prefix of "cabinet 10".
-        return text, self.encode.encode_reply(text) + (() if self.ends_with_action else self.stop_tokens[:1])
+        is_closed = self.ends_with_action and reply.endswith(ACTION_END)
+        return self.encode.encode_reply(reply) + (() if is_closed else self.stop_tokens[:1])
 
     def decoded_with(self, decoding: Decoding) -> Self:
         policy = copy(self)
@@ -83,8 +90,10 @@ class LanguagePolicy(ABC):
         """Compute the replies' log-probabilities, with gradients, one micro-batch at a time."""
 
     @abstractmethod
-    def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> TokenizedReply | None:
-        """Tokenize the shortest reply that gives `command`, or return None if this policy cannot give it."""
+    def tokenize_reply(
+        self, prompt: str, commands: tuple[str, ...], command: str, reply: str | None = None
+    ) -> TokenizedReply | None:
+        """Tokenize `reply`, or else the shortest one that gives `command`. Return None if this policy cannot."""
 
 
 def entropies_of(logprobs: torch.Tensor) -> torch.Tensor:

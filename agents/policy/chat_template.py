@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from tjpo_gym.contract.replies import FORMATS, Parsed, describe_tools, split_thought, write_call
+from tjpo_gym.contract.replies import FORMATS, Parsed, describe_tools, split_thought, write_call, write_plain_call
 from tjpo_gym.errors import InputError
 
 Message = dict[str, Any]
@@ -47,7 +47,7 @@ class ChatTemplate:
         """Say which arguments cannot act, and whether the model's own way to call a tool cannot be read."""
         if unused := [name for name in self._arguments if name not in self._source]:
             yield f"the model's chat template never reads {', '.join(unused)}"
-        if calls_tools and self._shows_tools and not self._tokenizer.response_template:
+        if calls_tools and self.shows_tools and not self._tokenizer.response_template:
             rendered = "".join(self._apply(_probe_chat(1), tools=[_TOOL], tokenize=False).split())
             if not re.search('"name":"probe","(arguments|parameters)":{"text"', rendered):
                 yield (
@@ -67,7 +67,7 @@ class ChatTemplate:
         """Tokenize a chat up to the start of the model's next turn. Control tokens in its texts stay text."""
         if not re.search(r"""reasoning_content|(\.|['"])thinking\b""", self._source):
             messages = list(map(_with_thought_inline, messages))
-        if not self._shows_tools:
+        if not self.shows_tools:
             messages, tools = _with_tools_inline(messages, tools), ()
         elif not self._shows_parallel_calls:
             messages = list(_one_call_a_turn(messages))
@@ -91,7 +91,7 @@ class ChatTemplate:
         return FORMATS["tool-calls"].parse(reply)
 
     @cached_property
-    def _shows_tools(self) -> bool:
+    def shows_tools(self) -> bool:
         return self._shows(_probe_chat(1), [_TOOL], "probe-schema", "probe-argument-0", "probe-result-0")
 
     @cached_property
@@ -155,10 +155,12 @@ def _with_tools_inline(messages: Sequence[Message], tools: Sequence[Any]) -> lis
     write: Any = FORMATS["tool-calls"].write
     plain: list[Message] = []
     for message in messages:
-        calls = [write(write_call(call["function"])) for call in message.get("tool_calls", ())]
+        calls = [write_plain_call(call["function"]) for call in message.get("tool_calls", ())]
+        if len(calls) > 1 or message["content"]:  # A plain call must be the whole reply.
+            calls = list(map(write, calls))
         role, text = message["role"], "\n".join(filter(None, [message["content"], *calls]))
         if role == "tool":
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            role, text = "user", f"Result: {text}"
             if plain[-1]["role"] == "user":  # Many templates insist that the roles alternate.
                 text = f"{plain.pop()['content']}\n{text}"
         plain.append({"role": role, "content": text, "reasoning_content": message.get("reasoning_content")})

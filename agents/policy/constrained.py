@@ -117,7 +117,9 @@ class ConstrainedPolicy(LanguagePolicy):
             entropies = entropies_of(logprobs)[rows] if entropy else logprobs.new_zeros(len(rows))
             yield Scores(indices, logprobs[rows, options], entropies)
 
-    def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> ConstrainedReply | None:
+    def tokenize_reply(
+        self, prompt: str, commands: tuple[str, ...], command: str, reply: str | None = None
+    ) -> ConstrainedReply | None:
         if command not in commands:
             return None
         trie = self.trie(commands)
@@ -150,7 +152,9 @@ class ConstrainedPolicy(LanguagePolicy):
                 for prefix in prefixes
             }
             keep = bool(prefix_cache and prefix_cache.keeps_turns and self.packed.supports_trees(width_of(rows)))
-            logits, _ = self.packed.forward(rows, list(places.values()), prefix_cache, keep_cache=keep)
+            logits, states = self.packed.forward(rows, list(places.values()), prefix_cache, keep_cache=keep)
+            if prefix_cache:
+                prefix_cache.keep(states)
             source = {(prompt, fork): i for i, (prompt, prefix) in enumerate(places) for fork in forks[prompt][prefix]}
             width = max(len(fork.options) for _, fork in source)
             options = [fork.options + (-1,) * (width - len(fork.options)) for _, fork in source]

@@ -68,9 +68,16 @@ class FreeTextPolicy(LanguagePolicy):
             targets = [token for index in indices for token in replies[index].tokens]
             yield Scores(indices, *self._scores(self.packed.forward(rows, list(places))[0], sources, targets, entropy))
 
-    def tokenize_reply(self, prompt: str, commands: tuple[str, ...], command: str) -> FreeTextReply:
+    def tokenize_reply(
+        self, prompt: str, commands: tuple[str, ...], command: str, reply: str | None = None
+    ) -> FreeTextReply:
         tokens = self.encode(prompt)
-        return FreeTextReply(tokens, self.encode.closing_of_thought(tokens) + self.write(command)[1])
+        if reply and (tag := self.encode.open_thought(tokens)) and reply.startswith(tag):
+            return FreeTextReply(tokens, self.tokens_of(reply.removeprefix(tag)))
+        return FreeTextReply(
+            tokens,
+            self.encode.closing_of_thought(tokens) + (self.tokens_of(reply) if reply else self.write(command)[1]),
+        )
 
     def _scores(
         self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool

@@ -51,6 +51,16 @@ class PromptEncoder:
     def encode_reply(self, reply: str) -> Tokens:
         return tuple(self.tokenizer.encode(encodable(reply), add_special_tokens=False, split_special_tokens=True))
 
+    def offsets(self, reply: str) -> list[tuple[int, int]]:
+        """Return where each token of `encode_reply` starts and ends in the text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
+        return list(self.tokenizer(encodable(reply), **options)["offset_mapping"])
+
+    @property
+    def has_plain_calls(self) -> bool:
+        """Whether tools are described by `describe_tools`, and not by the chat template."""
+        return self._config.context != "messages" or not self.template.shows_tools
+
     def open_thought(self, prompt: Tokens) -> str:
         """Return the tag with which the chat template has opened a thought for the model, or the empty string."""
         end = self.decode(prompt[-12:]).rstrip()

@@ -20,6 +20,9 @@ from tjpo_gym.errors import InputError
 
 _REPLACED = ".replaced-"
 
+# With these values, a setting is chosen as the run starts, and so agrees with whatever was chosen.
+_LEFT_TO_THE_RUN = (("descriptor", None), ("preset", None), ("context", "auto"), ("reply_format", "auto"))
+
 
 @dataclass
 class LockedFolder:
@@ -131,9 +134,7 @@ def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
     changes = {
         name: value
         for name, value in given.items()
-        if value != stored[name]
-        and name not in FREE_TO_CHANGE
-        and not (value is None and name in ("descriptor", "preset", "context", "reply_format"))
+        if value != stored[name] and name not in FREE_TO_CHANGE and (name, value) not in _LEFT_TO_THE_RUN
     }
     conflicts = [
         f"{name} is {stored[name]!r}, not {value!r}"
@@ -146,7 +147,9 @@ def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
             "Leave those flags out, or start a new run with --model set to one of its checkpoints."
         )
     if any(stored.get(name) != origin.get(name) for name in ("method", "made_env_in_python")):
-        raise InputError(f"resume {folder} as it was started: with the same make_env and advantage, or with neither.")
+        raise InputError(
+            f"resume {folder} as it was started: with the same make_env, advantage and loss, or with none."
+        )
     is_idle = run_folder.is_finished(folder, config.iterations)
     has_metrics = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
     if has_metrics and not is_idle and not any(folder.glob(f"{CHECKPOINTS}/[!.]*")):

@@ -2,12 +2,12 @@
 
 import json
 import logging
+import math
 import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +20,16 @@ from pydantic import TypeAdapter
 from tjpo_gym import metrics
 from tjpo_gym.advantages import Advantages
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.run.run_folder import METRICS, TENSORBOARD, TRANSCRIPTS, atomically, flush, reading, writing
+from tjpo_gym.agents.run.run_folder import (
+    METRICS,
+    TENSORBOARD,
+    TRANSCRIPTS,
+    WARM_START,
+    atomically,
+    flush,
+    reading,
+    writing,
+)
 from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.diversity import Pairwise
 from tjpo_gym.errors import InputError
@@ -58,6 +67,16 @@ class Monitor:
             ranked = sorted(groups[0].episodes, key=metrics.total_reward)
             for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
                 append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode, self._decode)
+
+    def record_sft(self, line: Mapping[str, Any]) -> None:
+        _append(self._folder / WARM_START, json.dumps(line))
+        done, total = line["step"] + 1, self._config.warm_start_steps
+        if not sys.stderr.isatty() and done % math.ceil(total / 10) == 0:
+            print(f"Warm start {done} of {total}: loss {line['loss']:.3g}", file=sys.stderr, flush=True)
+
+    def rewind_sft(self, steps: int) -> None:
+        with writing(self._folder / WARM_START) as path:
+            path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:steps] if path.exists() else ()))
 
     def record_evaluation(self, iteration: int, figures: Mapping[str, Any], seconds: float) -> None:
         line = {f"eval_{name}": figures[name] for name in ("success", "mean_length", "invalid_rate")}
@@ -102,7 +121,7 @@ class Monitor:
         from wandb.errors import Error
 
         project = os.environ.get("WANDB_PROJECT", "tjpo-gym")
-        options = {"name": self._folder.name, "dir": self._folder, "config": asdict(self._config)}
+        options = {"name": self._folder.name, "dir": self._folder, "config": dict(vars(self._config))}
         # W&B names its folders [offline-]run-TIME-ID.
         earlier = sorted(path.name.partition("run-")[2] for path in self._folder.glob("wandb/*run-*-*"))
         if self._config.resume and earlier:

@@ -1,15 +1,17 @@
 """The bookkeeping around the training loops: progress bars, timers, metrics, checkpoints and periodic evaluations."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from tjpo_gym.advantages import Advantages
+from tjpo_gym.advantages import Advantages, has_advantage
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.model.devices import memory_advice
 from tjpo_gym.agents.optim.data_parallel import DataParallel
@@ -47,7 +49,7 @@ class Run:
         self.progress = checkpoints.read_progress(saved) if saved else checkpoints.Progress()
         self.last_evaluation: Evaluation | None = None  # Of the present weights.
         self._reference: LanguagePolicy | None = None
-        self._seconds: dict[str, float] = {}
+        self._seconds: dict[str, float] = defaultdict(float)
         self._unsaved, self._monitor = False, None
         if locked:
             monitor.rewind(
@@ -75,7 +77,16 @@ class Run:
         self._optimizer = optimizer
         if self._saved:
             checkpoints.restore_state(self._saved, self._policy, optimizer, None)
-        return self._progress_bar("warm start", self.progress.warm_start_steps, self._config.warm_start_steps)
+        if self._monitor:
+            self._monitor.rewind_sft(self.progress.warm_start_steps)
+        self._bar = self._progress_bar("warm start", self.progress.warm_start_steps, self._config.warm_start_steps)
+        return self._bar
+
+    def log_sft(self, **line: float) -> None:
+        """Write an SFT step's line."""
+        if self._monitor:
+            self._monitor.record_sft({"step": self.progress.warm_start_steps} | line)
+        self._bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
 
     def iterations(
         self, optimizer: Optimizer, reference: LanguagePolicy | None, *, before_evaluation: Callable[[], None]
@@ -93,6 +104,7 @@ class Run:
         with self._progress_bar("RL", start, self._config.iterations) as self._bar:
             for iteration in self._bar:
                 self._started, self._tokens_before, self.last_evaluation = perf_counter(), self._tokens_run(), None
+                self._seconds.clear()
                 yield iteration
                 self._evaluate_if_due(iteration + 1, before_evaluation)
 
@@ -102,7 +114,7 @@ class Run:
         started = perf_counter()
         with memory_advice("sampling" if name == "rollout" else "updating"):
             yield
-        self._seconds[f"{name}_seconds"] = perf_counter() - started
+        self._seconds[f"{name}_seconds"] += perf_counter() - started
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -122,12 +134,16 @@ class Run:
         terms: Sequence[Mapping[str, Advantages]],
         updates: Sequence[Mapping[str, float]],
         descriptor: Descriptor,
+        *,
+        tasks: int,
     ) -> None:
-        """Write the iteration's line of metrics."""
+        """Write the iteration's line of metrics. They cover all the `tasks` that were played, trained on or not."""
         config, tokens = self._config, {"run": self._tokens_run() - self._tokens_before}
         line = {"iteration": self.progress.iterations} | monitor.update_metrics(updates, config)
         line |= monitor.rollout_metrics(groups, str(config.descriptor), descriptor) | monitor.advantage_sizes(terms)
-        line["env_error_rate"] = 1 - sum(len(group.episodes) for group in groups) / (config.groups * config.group_size)
+        line["env_error_rate"] = 1 - sum(len(group.episodes) for group in groups) / (tasks * config.group_size)
+        if config.dynamic_sampling:
+            line["dropped_groups"] = fmean(not has_advantage(*parts.values()) for parts in terms)
         line |= self._seconds | {"seconds": perf_counter() - self._started}
         line |= monitor.work_metrics(line, self._parallel.all_reduce(tokens)["run"], config)
         if self._monitor:

@@ -5,12 +5,13 @@ import errno
 import inspect
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,9 @@ from tjpo_gym.errors import InputError
 FORMAT_VERSION = 1
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
 CHECKPOINTS, TRANSCRIPTS, TENSORBOARD, REPORT = "checkpoints", "transcripts.txt", "tensorboard", "report.html"
-LOCK = ".lock"
+WARM_START, LOCK = "warm_start.jsonl", ".lock"
 # All that a run writes after its config.json. Without the first, it is unfinished.
-WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, TRANSCRIPTS, TENSORBOARD)
+WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, WARM_START, TRANSCRIPTS, TENSORBOARD)
 
 # What holds for one call. A folder from someone else must not be able to switch on remote code.
 _NOT_STORED = ("out", "overwrite", "resume", "trust_remote_code")
@@ -78,7 +79,7 @@ def make_folder(out: Path | None) -> Path:
 
 
 def settings_of(config: TrainConfig) -> dict[str, Any]:
-    return {name: value for name, value in asdict(config).items() if name not in _NOT_STORED}
+    return {name: value for name, value in vars(config).items() if name not in _NOT_STORED}
 
 
 def write_config(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:
@@ -185,6 +186,10 @@ def as_json(content: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if inspect.isfunction(value):  # Its repr has an address, which would differ when the run is resumed.
+    if inspect.isfunction(value):
         return f"{value.__module__}:{value.__qualname__}"
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if callable(value):  # An address would differ when the run is resumed.
+        return re.sub(" at 0x[0-9a-fA-F]+", "", str(value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gG" else str(value)

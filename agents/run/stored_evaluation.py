@@ -56,15 +56,20 @@ def read_episodes(folder: Path) -> dict[str, StoredGroup]:
     groups: list[tuple[list[Episode], list[Any]]] = []
     with reading(folder / EPISODES) as path, path.open("rb") as file:
         for record in map(json.loads, filter(bytes.strip, file)):
-            if record.pop("rollout") == 0:
+            if record["rollout"] == 0:
                 groups.append(([], []))
-            groups[-1][1].append(record.pop("sketch", None))
-            groups[-1][0].append(Episode(**record | {"steps": tuple(map(_read_step, record["steps"]))}))
+            groups[-1][1].append(record.get("sketch"))
+            groups[-1][0].append(episode_from_record(record))
         if not groups:
             raise ValueError("it is empty")
     return {
         episodes[0].task_id: (Group(episodes[0].task_id, tuple(episodes)), sketches) for episodes, sketches in groups
     }
+
+
+def episode_from_record(record: Mapping[str, Any]) -> Episode:
+    start = record["task_id"], record["initial_observation"], record["initial_info"]
+    return Episode(*start, tuple(map(_read_step, record["steps"])), record["success"])
 
 
 def _read_step(record: dict[str, Any]) -> Step:

@@ -9,7 +9,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
+from tjpo_gym.agents.sampling.drafts import Drafter
 from tjpo_gym.agents.sampling.engine import Completion, Request, require_finite, stream_of
 from tjpo_gym.agents.sampling.kv_cache import ModelKVCache, SharedKVCache
 from tjpo_gym.contract.replies import ACTION_END, command_in
@@ -21,6 +23,7 @@ class LocalEngine:
     def __init__(self, packed: PackedModel, tokenizer: PreTrainedTokenizerBase, *, batch_size: int) -> None:
         self._packed, self._batch_size = packed, batch_size
         self._prefix_cache = PrefixCache(keeps_turns=packed.conversations)
+        self._drafter = Drafter()
         self._text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._may_close_action = cache(lambda token: ACTION_END[-1] in self._text([token]))
 
@@ -64,26 +67,41 @@ class LocalEngine:
 
     def _decode(self, kv_cache: SharedKVCache | ModelKVCache, requests: Sequence[Request]) -> list[Completion]:
         decoding, rngs = requests[0].decoding, [stream_of(request.seed) for request in requests]
-        tokens: list[list[int]] = [[] for _ in requests]
+        tokens: list[Tokens] = [()] * len(requests)
         scores: list[list[float]] = [[] for _ in requests]
-        active, logits = list(range(len(requests))), kv_cache.prefill_logits
-        in_prompt, in_reply = torch.zeros((2, *logits.shape), dtype=torch.bool, device=logits.device)
+        logits = kv_cache.prefill_logits[:, None]
+        in_prompt, in_reply = torch.zeros((2, *logits[:, 0].shape), dtype=torch.bool, device=logits.device)
         if decoding.penalizes:
             for index, request in enumerate(requests):
                 in_prompt[index, list(request.prompt)] = True
+        row_of = {index: index for index in range(len(requests))}
+        drafts: dict[int, Tokens] = dict.fromkeys(row_of, ())
         while True:
-            logits = logits.float()
-            if decoding.penalizes:
-                logits = decoding.penalized(logits, in_prompt[active], in_reply[active])
-            logprobs = decoding.tempered(logits).log_softmax(dim=1)
-            drawn = self.draw(logprobs, [rngs[index] for index in active])
-            chosen = logprobs.gather(1, drawn[:, None])[:, 0]
-            require_finite(chosen)
-            in_reply[active, drawn] = True
-            for index, token, score in zip(active, drawn.tolist(), chosen.tolist(), strict=True):
-                tokens[index].append(token)
-                scores[index].append(score)
-            unfinished = {i: tokens[i][-1] for i in active if not self.is_complete(requests[i], tokens[i])}
+            active, unfinished = list(row_of), {}
+            # The logits after a draft's token hold for the replies that have drawn that very token.
+            for column in (column for column in range(logits.shape[1]) if active):
+                own = logits[[row_of[index] for index in active], column].float()
+                if decoding.penalizes:
+                    own = decoding.penalized(own, in_prompt[active], in_reply[active])
+                logprobs = decoding.tempered(own).log_softmax(dim=1)
+                drawn = self.draw(logprobs, [rngs[index] for index in active])
+                chosen = logprobs.gather(1, drawn[:, None])[:, 0]
+                require_finite(chosen)
+                in_reply[active, drawn] = True
+                results, active = zip(active, drawn.tolist(), chosen.tolist(), strict=True), []
+                for index, token, score in results:
+                    tokens[index] += (token,)
+                    scores[index].append(score)
+                    self._drafter.observe(tokens[index])
+                    if self.is_complete(requests[index], tokens[index]):
+                        kv_cache.finish(index, tokens[index])
+                    elif drafts[index][column : column + 1] == (token,):
+                        active.append(index)
+                    else:
+                        unfinished[index] = tokens[index]
             if not unfinished:
-                return [Completion(tuple(reply), tuple(values)) for reply, values in zip(tokens, scores, strict=True)]
-            active, logits = kv_cache.decode(unfinished)
+                return [Completion(reply, tuple(values)) for reply, values in zip(tokens, scores, strict=True)]
+            room = min(requests[index].max_tokens - len(reply) - 1 for index, reply in unfinished.items())
+            drafts = self._drafter.drafts(unfinished, room * kv_cache.takes_drafts)
+            rows, logits = kv_cache.decode(unfinished, drafts)
+            row_of = dict(zip(unfinished, rows, strict=True))

@@ -149,14 +149,11 @@ def test_a_token_that_has_become_very_unlikely_cannot_take_over_the_update(exces
     assert (penalty.item(), torch.autograd.grad(penalty, logprobs)[0].item()) == (10, 0)
 
 
-def test_the_clipped_loss_and_the_importance_weight_by_hand():
+def test_the_clipped_loss_by_hand():
     old, ratios = torch.full((4,), -2.0), torch.tensor([0.5, 1.1, 1.5, 4.0])
     advantages, config = torch.tensor([[2.0] * 4, [-1.0] * 4]), settings(clip=0.2, dual_clip=3.0)
     expected = torch.tensor([[-1.0, -2.2, -2.4, -2.4], [0.8, 1.1, 1.5, 3.0]])
-    sampler = old - torch.tensor([1.0, 0.5, 1.5, 9.0]).log()
-    torch.testing.assert_close(policy_loss(old + ratios.log(), old, sampler, advantages, config), expected)
-    weighted = policy_loss(old + ratios.log(), old, sampler, advantages, replace(config, importance_cap=2.0))
-    torch.testing.assert_close(weighted, expected * torch.tensor([1.0, 0.5, 1.5, 2.0]))
+    torch.testing.assert_close(policy_loss(ratios.log(), old + ratios.log(), advantages, config), expected)
 
 
 def test_the_importance_weight_acts_in_every_update(gradients):

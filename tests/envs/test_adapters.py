@@ -121,6 +121,29 @@ def test_hanoi_takes_every_legal_move_and_only_the_solution_wins():
     assert (reward > 0, terminated, truncated, info["is_success"]) == (True, False, True, False)
 
 
+def test_a_win_that_gem_pays_in_parts_is_a_success():
+    (env := make("GEM", game="game:Sudoku-v0-easy")).reset(seed=0)
+    game = env.unwrapped._game
+    moves = [f"{r + 1} {c + 1} {game.full_grid[r][c]}" for r in range(4) for c in range(4) if not game.board[r][c]]
+    *earlier, (_, reward, _, _, info) = map(env.step, moves)
+    assert (reward < 1, info["is_success"], any(step[4]["is_success"] for step in earlier)) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "game"),
+    [
+        ("TextArena", "Countdown-v0"),
+        ("TextArena", "ThreeCardMonte-v0"),
+        ("ReasoningGym", "prime_factorization"),
+        ("ReasoningGym", "list_functions"),
+    ],
+)
+def test_nonsense_loses_without_an_error(name, game):
+    (env := make(name, game=game)).reset(seed=0)
+    *_, info = next(step for step in map(env.step, ["zzz"] * 5) if step[2])
+    assert not info["is_success"]
+
+
 @pytest.mark.parametrize(("name", "game"), [("GEM", "rg:chain_sum"), ("ReasoningGym", "chain_sum")])
 def test_a_one_turn_task_is_won_by_the_right_answer(name, game):
     env = make(name, game=game)

@@ -1,5 +1,7 @@
+import asyncio
 import csv
 import json
+from functools import lru_cache, partial
 
 import desk
 import gymnasium
@@ -149,6 +151,9 @@ def test_values_reach_the_reward_function_as_they_were_written(tmp_path):
         ({"reward": "desk:scor"}, "has no 'scor'"),
         ({"reward": None}, "--reward"),
         ({"tools": "desk:CITIES"}, "tools must be a function or a list"),
+        ({"tools": [desk.add, desk.add]}, "a name of its own"),
+        ({"tools": [lambda: 0]}, "write it with def"),
+        ({"data": iter(desk.ROWS)}, "got a list_iterator"),
         ({"split": "test"}, 'no row in the split "test"'),
     ],
 )
@@ -167,3 +172,33 @@ def test_a_broken_line_is_named(tmp_path):
 def test_a_reward_that_is_no_number_is_named(given):
     with pytest.raises(InputError, match="must give a list with a finite number"):
         started(reward=lambda **kwargs: given).step("Lima")
+
+
+def test_wrapped_and_asynchronous_tools_work_and_share_one_loop():
+    loops = set()
+
+    async def wait(seconds: float) -> str:
+        loops.add(asyncio.get_running_loop())
+        await asyncio.sleep(seconds)
+        return "done"
+
+    env = started(tools=[partial(desk.add, b=3), lru_cache(desk.locate), wait])
+    assert list(env.get_wrapper_attr("tools")[0]["function"]["parameters"]["properties"]) == ["a", "sign"]
+    calls = call("add", a=1), call("locate", name="Ada"), call("wait", seconds=0), call("wait", seconds=0)
+    assert [env.step(one)[0] for one in calls] == ['{"sum": 4}', "Lima", "done", "done"]
+    assert len(loops) == 1
+
+
+def test_a_csv_column_becomes_numbers_only_if_nothing_is_lost(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("prompt, count, code\n1,14,00100\n2,-0.5,7\n")
+    seen = []
+    env = make(path, reward=lambda prompts, count, code: seen.append(prompts + count + code) or [np.True_])
+    env.reset(options={"task_id": "row 1"})
+    assert (env.step("Here.")[1], seen) == (1, [["1", 14, "00100"]])
+
+
+def test_a_dataset_with_its_own_splits_keeps_them():
+    from datasets import Dataset, DatasetDict
+
+    parts = DatasetDict(train=Dataset.from_list(desk.ROWS[:3]), test=Dataset.from_list(desk.ROWS[3:5]))
+    assert prompts_of(make(parts, split="test")) == [row["prompt"] for row in desk.ROWS[3:5]]

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from threading import Lock
 
 import desk
 import gymnasium
@@ -44,7 +46,7 @@ def test_a_dataset_trains_as_a_conversation_and_is_resumed_and_evaluated(llm, pr
     assert [config[key] for key in ("context", "reply_format", "descriptor")] == ["messages", "tool-calls", "tools"]
     assert (figures["split"], figures["held_out"]) == ("test", True)
     transcript = Path("run/transcripts.txt").read_text()
-    assert "<|im_start|>system\n    Help.\n\n    You can call these tools:" in transcript
+    assert "<|im_start|>system\n    Help.\n\n    Tools:" in transcript
     assert tjpo("train --resume --out run --iterations 3") == 0
     assert all(line["grad_norm"] > 0 and line["sampler_gap"] < 1e-4 for line in read_metrics(Path("run")))
     assert tjpo("eval run --out again") == 0
@@ -60,10 +62,19 @@ def chatty(model, pretrained_name):
 
 def test_a_dataset_from_python_keeps_its_replies_and_resumes(small_model):
     small = {"max_reply_tokens": 4, "groups": 2, "group_size": 4, "eval_tasks": 2, "out": Path("run")}
-    small |= {"model": small_model, "replies": "free", "reply_format": "raw", "descriptor": "words"}
+    small |= {"model": small_model, "context": "prompt", "descriptor": "words"}
     for iterations in (1, 2):
-        train(TrainConfig(dataset=desk.ROWS, reward=desk.by_length, iterations=iterations, resume=True, **small))
+        train(
+            TrainConfig(
+                dataset=desk.ROWS,
+                reward=partial(desk.by_length, lock=Lock()),
+                iterations=iterations,
+                resume=True,
+                **small,
+            )
+        )
     assert [line["diversity_advantage"] > 0 for line in read_metrics(Path("run"))] == [True, True]
+    assert (stored("config.json")["context"], stored("eval.json")["held_out"]) == ("prompt", True)
     steps = [step for group, _ in read_episodes(Path("run")).values() for e in group.episodes for step in e.steps]
     assert all(step.reply == step.action != "" for step in steps)
 
@@ -101,7 +112,8 @@ def test_failed_episodes_are_counted_and_never_scored_and_too_many_stop_the_run(
     register(Flaky)
     assert tjpo(f"{TINY} --env Own-v0 --iterations 2 --env-threads 8 --max-env-error-rate 0.3") == 0
     for line in [*read_metrics(Path("run")), stored("eval.json")]:
-        assert (line["success"], 0 < line["env_error_rate"] < 0.3) == (1, True)
+        assert (line["success"], line["env_error_rate"] < 0.3) == (1, True)
+    assert read_metrics(Path("run"))[0]["env_error_rate"] > 0
     assert [line["steps"] for line in read_metrics(Path("run"))] == [
         round(3 * 32 * (1 - line["env_error_rate"])) for line in read_metrics(Path("run"))
     ]

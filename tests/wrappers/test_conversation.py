@@ -95,7 +95,10 @@ def test_the_default_prompt_keeps_a_first_observation_that_may_hold_the_rules():
 
 def test_a_prompt_lists_the_tools_and_a_template_can_ask_for_the_format():
     prompt = HistoryPrompt(ParseAction(at_the_desk(), reply_format="tool-calls")).reset(seed=0)[0]
-    assert all(text in prompt for text in ("Say where a customer is.", "<tool_call>", "Be brief."))
+    assert all(
+        text in prompt
+        for text in ("locate(name: string) Say where a customer is.", 'b?: {"default": 1', '"arguments"', "Be brief.")
+    )
     env = HistoryPrompt(ParseAction(Walk(), reply_format="boxed"), template="{observation}. {request}")
     assert env.reset(seed=0)[0] == r"at 0 of 3. Reply with one action, as \boxed{...}."
 

@@ -111,7 +111,8 @@ def admissible_actions(info: Info) -> tuple[str, ...]:
     if not (commands := listed_actions(info)):
         raise InputError(
             'this policy chooses among info["admissible_actions"], and the environment gave none; put a tuple of the '
-            "legal commands there in reset() and step(), and end the episode in a state that has none."
+            "legal commands there in reset() and step(), and end the episode in a state that has none; or use "
+            "--replies free."
         )
     return commands
 

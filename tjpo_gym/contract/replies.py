@@ -21,6 +21,7 @@ THOUGHT_TAGS = {
 
 _PLACEHOLDER = "..."  # What a request for the format has in place of a command. Models repeat it.
 _CALL_MARK = re.compile(r"(<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)\s*")
+_START_OF_A_CALL = re.compile(r'\s*\{\s*"name":[^,]*,\s*"arguments"')
 _BOX_TOKEN = re.compile(r"\\boxed\s*\{|\\.|[{}]")
 
 
@@ -100,9 +101,13 @@ def command_in(reply: str) -> str:
 
 def describe_tools(tools: Iterable[Any]) -> str:
     """List the tools in words, for a prompt whose template has no place for them."""
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
-    return f"You can call these tools:\n{listed}\n\nCall one like this:\n{example}" if listed else ""
+    listed = "\n".join(_signature(tool.get("function", tool)) for tool in tools)
+    return listed and f'Tools:\n{listed}\nTo call one, reply only {{"name": NAME, "arguments": {{...}}}}'
+
+
+def write_plain_call(call: dict[str, Any]) -> str:
+    """Write a call as `describe_tools` asks for it, which takes about half the tokens of one in tags."""
+    return json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False)
 
 
 def from_function(find: Callable[[str], str | None], *rest: Any) -> ReplyFormat:
@@ -127,6 +132,19 @@ def require_sayable(commands: Iterable[Any], reply_format: ReplyFormat | None = 
             )
 
 
+def _signature(function: dict[str, Any]) -> str:
+    """Write a tool's schema in one line. An argument with more than a type keeps its JSON."""
+    schema = function.get("parameters", {})
+    if set(schema) - {"type", "properties", "required"}:
+        return json.dumps(function, ensure_ascii=False)
+    arguments = (
+        f"{name}{'?' * (name not in schema.get('required', ()))}: "
+        + (str(kind["type"]) if list(kind) == ["type"] else json.dumps(kind, ensure_ascii=False))
+        for name, kind in schema.get("properties", {}).items()
+    )
+    return f"{function['name']}({', '.join(arguments)}) {function.get('description', '')}".strip()
+
+
 def _last_action(spoken: str) -> str:
     _, opened, command = (
         spoken.replace(format_reply(_PLACEHOLDER), "").rpartition(ACTION_END)[0].rpartition(ACTION_START)
@@ -149,7 +167,8 @@ def _parse_calls(reply: str) -> Parsed:
     thought, spoken = split_thought(reply)
     first = mark = _CALL_MARK.search(spoken)
     if not first:  # The answer to the user, or one call with no mark.
-        return Parsed([canonical(spoken.strip())] if spoken.strip() else [], thought)
+        is_broken_call = _START_OF_A_CALL.match(spoken) and not as_call(spoken)
+        return Parsed([canonical(spoken.strip())] if spoken.strip() and not is_broken_call else [], thought)
     calls: list[dict[str, Any]] = []
     try:
         while mark:
@@ -163,7 +182,7 @@ def _parse_calls(reply: str) -> Parsed:
 
 def _write_for_tools(command: str) -> str:
     if call := as_call(command):
-        return f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>"
+        return f"<tool_call>\n{write_plain_call(call)}\n</tool_call>"
     return command
 
 

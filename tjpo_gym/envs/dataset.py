@@ -1,23 +1,17 @@
 """The Gymnasium environment `tjpo_gym/Dataset-v0`: prompts, a reward function, and Python functions as tools."""
 
-import asyncio
-import inspect
 import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache
-from numbers import Real
 from typing import Any
 
 import gymnasium
-from pydantic import PydanticUserError, TypeAdapter
 
 from tjpo_gym.contract.conventions import as_the_environment_saw
-from tjpo_gym.contract.descriptor_names import import_attribute
 from tjpo_gym.contract.replies import as_call, split_thought
+from tjpo_gym.envs.dataset_functions import Reward, Tool, find_functions
 from tjpo_gym.envs.dataset_rows import Row, load_rows
 from tjpo_gym.errors import InputError, require_choice, require_integer, require_number
 from tjpo_gym.records import Episode, Info
@@ -48,13 +42,16 @@ class DatasetEnv(gymnasium.Env[str, str]):
         success_reward: float = 1.0,
         max_steps: int | None = None,
     ) -> None:
-        if data is None or reward is None:
+        if data is None or not reward:
             raise InputError(
                 "a dataset needs both its data and a reward function: --dataset FILE --reward module:name."
             )
         require_choice("split", split, ("train", "test", "all"))
-        self._rewards, self._tools = _functions("reward", reward), {_name(f): f for f in _functions("tools", tools)}
-        self.tools = [_schema(function) for function in self._tools.values()]
+        self._rewards = list(map(Reward, find_functions("reward", reward)))
+        offered = list(map(Tool, find_functions("tools", tools or ())))
+        self._tools, self.tools = {tool.name: tool for tool in offered}, [tool.schema for tool in offered]
+        if len(self._tools) < len(offered):
+            raise InputError(f"each tool needs a name of its own; got {', '.join(tool.name for tool in offered)}.")
         self._rows, lacking = load_rows(data, split)
         self.task_ids = tuple(self._rows)
         self.split, self._success_reward = split, success_reward
@@ -63,11 +60,13 @@ class DatasetEnv(gymnasium.Env[str, str]):
         require_number("success_reward", success_reward, -math.inf)
         # For `completion_ids`. A run puts its tokenizer here, in place of bytes.
         self._encode_completion: Callable[[str], Sequence[int]] = lambda text: encodable(text).encode()
-        for function in self._rewards:
-            _arguments_for(function, self._columns(self._rows[self.task_ids[0]], [{"content": ""}]))
-            # Of several functions, each may be for some rows only, and gets None for the others.
-            for name in lacking.keys() & _required(function) if len(self._rewards) == 1 else ():
-                raise InputError(f"{lacking[name]}: the reward function {_name(function)} needs the column {name!r}.")
+        columns = self._columns(self._rows[self.task_ids[0]], [{"content": ""}])
+        for function, name in ((one, name) for one in self._rewards for name in one.required):
+            needs = f"the reward function {function.name} needs the column {name!r}"
+            if name not in columns:
+                raise InputError(f"{needs}, which the data lacks; its arguments can be {', '.join(columns)}.")
+            if name in lacking and len(self._rewards) == 1:  # Of several functions, each may be for some rows only.
+                raise InputError(f"{lacking[name]}: {needs}.")
         self.observation_space, self.action_space = String(), String(examples=("I do not know.",))
         self.last_reply = ("", "")  # The whole reply and its thought, which `ParseAction` sets.
 
@@ -89,11 +88,12 @@ class DatasetEnv(gymnasium.Env[str, str]):
             # As in TRL, the reward function sees the thought before the answer too.
             reply = self.last_reply[0] if split_thought(self.last_reply[0])[1].strip() == action else action
             self._completion.append({"role": "assistant", "content": reply})
-            reward = self._score()
+            columns = self._columns(self._rows[self._task_id], self._completion)
+            reward = sum(function(columns, may_abstain=len(self._rewards) > 1) for function in self._rewards)
             return "", reward, True, False, self._info(is_success=reward >= self._success_reward)
         try:
             require_choice("the tool", call["name"], self._tools)
-            value, valid = _awaited(_adapter(self._tools[call["name"]]).validate_python(call["arguments"])), True
+            value, valid = self._tools[call["name"]](call["arguments"]), True
         except Exception as error:  # The model is told, and may try again.
             value, valid = f"Error: {type(error).__name__}: {error}", False
         result = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
@@ -120,75 +120,3 @@ class DatasetEnv(gymnasium.Env[str, str]):
         given |= {name: value for name, value in row.items() if name not in ("prompt", *given)}
         loggers = dict.fromkeys(("log_metric", "log_extra"), lambda *arguments, **options: None)
         return {name: [deepcopy(value)] for name, value in given.items()} | loggers
-
-    def _score(self) -> float:
-        columns, rewards = self._columns(self._rows[self._task_id], self._completion), []
-        for function in self._rewards:
-            given = _awaited(function(**_arguments_for(function, columns)))
-            match given.tolist() if hasattr(given, "tolist") else given:
-                case [Real() as value] if math.isfinite(value):
-                    rewards.append(float(value))
-                case [None] if len(self._rewards) > 1:  # In TRL, that says that this function does not apply.
-                    pass
-                case _:
-                    raise InputError(
-                        f"the reward function {_name(function)} must give a list with a finite number for each "
-                        f"completion; for one completion it gave {given!r}."
-                    )
-        return sum(rewards)
-
-
-def _name(function: Callable) -> str:
-    return getattr(function, "__name__", repr(function))
-
-
-def _awaited(value: Any) -> Any:
-    return asyncio.run(value) if inspect.iscoroutine(value) else value
-
-
-def _functions(name: str, given: Any) -> list[Callable]:
-    found = import_attribute(name, given) if isinstance(given, str) else given
-    if isinstance(found, list | tuple):
-        return [function for one in found for function in _functions(name, one)]
-    if not callable(found):
-        raise InputError(f"{name} must be a function or a list of functions; got {found!r}.")
-    return [found]
-
-
-def _required(function: Callable) -> list[str]:
-    named = (one for one in inspect.signature(function).parameters.values() if "VAR" not in one.kind.name)
-    return [one.name for one in named if one.default is one.empty]
-
-
-def _arguments_for(function: Callable, offered: Mapping[str, Any]) -> dict[str, Any]:
-    if missing := [name for name in _required(function) if name not in offered]:
-        raise InputError(
-            f"the reward function {_name(function)} needs the column {missing[0]!r}, which the data lacks; "
-            f"its arguments can be {', '.join(offered)}."
-        )
-    parameters = inspect.signature(function).parameters
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    return {name: value for name, value in offered.items() if takes_all or name in parameters}
-
-
-@lru_cache(maxsize=256)
-def _adapter(function: Any) -> TypeAdapter:
-    """Return what checks a call's arguments against the function's annotations, and then calls it."""
-    return TypeAdapter(function)
-
-
-def _schema(function: Callable) -> dict[str, Any]:
-    """Describe a tool as transformers does, or by its annotations alone if its docstring leaves an argument out."""
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-    with suppress(DocstringParsingException, TypeHintParsingException):
-        return get_json_schema(function)
-    try:
-        parameters = _adapter(function).json_schema()
-    except PydanticUserError as error:
-        raise InputError(f"the tool {_name(function)} has arguments that JSON cannot hold: {error.message}") from error
-    parameters.pop("additionalProperties", None)
-    for one in parameters.get("properties", {}).values():
-        one.pop("title", None)
-    described = {"name": _name(function), "description": inspect.getdoc(function) or "", "parameters": parameters}
-    return {"type": "function", "function": described}

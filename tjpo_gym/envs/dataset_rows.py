@@ -1,22 +1,25 @@
 """Reads a dataset's rows, checks them, and splits them by content."""
 
+import csv
 import glob
+import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.files import read_json_lines, read_text
 from tjpo_gym.hashing import derive_seed
 
 Row = dict[str, Any]
 
 _ONE_TEST_ROW_IN = 5
 _ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_SPACE = re.compile(r"\s*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?")
 
 
 class Rows(NamedTuple):
@@ -28,13 +31,19 @@ class Rows(NamedTuple):
 
 def load_rows(data: Any, split: str) -> Rows:
     """Load a file, a name on the Hugging Face hub, or a sequence of dicts."""
+    if isinstance(data, Mapping) and "train" in data:
+        return _from_parts(data, "the data", split)
     if not isinstance(data, str | os.PathLike):
+        if isinstance(data, Mapping) or not isinstance(data, Sized) or hasattr(data, "iloc"):
+            raise InputError(
+                f"data must be a file, a name on the hub or a sequence of dicts; got a {type(data).__name__}."
+            )
         return _rows_of(data, "the data", split)
     path = Path(data).expanduser()
     if path.is_file():
         return _from_file(path, split, (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size))
-    if path.suffix in _ENDINGS:
-        raise InputError(f"there is no file {path}.")
+    if path.suffix in _ENDINGS or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(data)):
+        raise InputError(f"there is no file {path}; give the rows as --dataset FILE, or --env-kwargs data=FILE.")
     return _from_hub(str(data), split)
 
 
@@ -46,25 +55,43 @@ def is_test(text: str) -> bool:
 @lru_cache(maxsize=4)  # A runner makes hundreds of environments.
 def _from_file(path: Path, split: str, version: object) -> Rows:
     require_choice(f"the ending of {path}", ending := path.suffix.lower(), _ENDINGS)
-    if ending.startswith(".json"):
-        return _rows_of(_json_rows(path), str(path), split)
-    files = glob.escape(str(path))
+    if ending.startswith(".json"):  # `datasets` would turn the answer "2024-05-01" into a time, and name no line.
+        return _rows_of(read_json_lines(path), str(path), split)
     if ending == ".parquet":
-        return _rows_of(_load_dataset(str(path), "parquet", data_files=files)["train"], str(path), split)
-    with path.open(encoding="utf-8", errors="replace") as file:
-        separator = max(",;\t", key=file.readline().count)  # A header has no prose that could hold another.
-    options = {"sep": separator, "skipinitialspace": True, "keep_default_na": False, "na_values": [""]}  # "NA" is text.
-    table = _load_dataset(str(path), "csv", data_files=files, **options)["train"]
-    filled = (row for row in table if any(value is not None for value in row.values()))
-    return _rows_of(({name.strip(): value for name, value in row.items()} for row in filled), str(path), split)
+        return _from_parts(_load_dataset(str(path), "parquet", data_files=glob.escape(str(path))), str(path), split)
+    return _rows_of(_table(path), str(path), split)
 
 
 @lru_cache(maxsize=4)
 def _from_hub(name: str, split: str) -> Rows:
-    parts = _load_dataset(name, name)
+    return _from_parts(_load_dataset(name, name), name, split)
+
+
+def _from_parts(parts: Mapping[str, Any], source: str, split: str) -> Rows:
     if split != "all" and {"train", "test"} <= set(parts):
-        return _rows_of(parts[split], f"{name} ({split})", "all")
-    return _rows_of([row for part in parts.values() for row in part], name, split)
+        return _rows_of(parts[split], f"{source} ({split})", "all", prefix=f"{split} row")
+    return _rows_of([row for part in parts.values() for row in part], source, split)
+
+
+def _table(path: Path) -> list[Row]:
+    """Read a CSV file. A column becomes numbers only if JSON would read all of it so, which keeps "007" as it is."""
+    text = read_text(path)
+    separator = max(",;\t", key=text.partition("\n")[0].count)  # A header has no prose that could hold another.
+    lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    header, *body = [cells for cells in lines if any(cells)] or [[]]
+    for number, cells in enumerate(body, start=1):
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{path}, row {number} has more cells than the header; quote a text that has {separator!r}."
+            )
+    rows: list[Row] = [
+        {name.strip(): cell for name, cell in zip(header, cells, strict=False) if cell} for cells in body
+    ]
+    for name in set(map(str.strip, header)) - {"prompt"}:
+        filled = [row for row in rows if name in row]
+        for row in filled if all(_NUMBER.fullmatch(row[name]) for row in filled) else ():
+            row[name] = json.loads(row[name])
+    return rows
 
 
 def _load_dataset(source: str, name: str, **options: Any) -> Any:
@@ -77,21 +104,7 @@ def _load_dataset(source: str, name: str, **options: Any) -> Any:
         raise InputError(f"{source} cannot be read as a dataset: {error.__cause__ or error!r}.") from error
 
 
-def _json_rows(path: Path) -> list[Any]:
-    """Read JSON as it was written. `datasets` would turn the answer "2024-05-01" into a time, and name no line."""
-    try:
-        text, rows, at = path.read_text(encoding="utf-8-sig"), [], 0
-        while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            value, at = json.JSONDecoder().raw_decode(text, at)
-            rows += value if isinstance(value, list) else [value]
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it in that encoding.") from None
-    return rows
-
-
-def _rows_of(rows: Any, source: str, split: str) -> Rows:
+def _rows_of(rows: Any, source: str, split: str, prefix: str = "row") -> Rows:
     kept = {}
     for number, row in enumerate(rows, start=1):
         match row:
@@ -102,12 +115,14 @@ def _rows_of(rows: Any, source: str, split: str) -> Rows:
             case _:
                 raise InputError(
                     f"{source}, row {number}: a row needs a `prompt`, which is a string or a list of messages with "
-                    f"`role` and `content` that ends with the user's; this one is {row!r:.200}."
+                    f"`role` and a string as `content` that ends with the user's; this one is {row!r:.200}."
                 )
         if split in ("all", "test" if is_test(prompt) else "train"):
-            kept[f"row {number}"] = dict(row)
+            kept[f"{prefix} {number}"] = dict(row)
     if not kept:
-        raise InputError(f'{source} has no row in the split "{split}"; add rows, or use the split "all".')
+        raise InputError(
+            f'{source} has no row in the split "{split}"; add rows, or pass --env-kwargs split=all --eval-split all.'
+        )
     empty = dict.fromkeys(name for row in kept.values() for name in row)
     lacking = {name: f"{source}, {task}" for task, row in reversed(kept.items()) for name in empty.keys() - row}
     return Rows({task: empty | row for task, row in kept.items()}, lacking)

@@ -47,7 +47,6 @@ _ATTRIBUTES = {
     "task_ids": "the evaluation plays seeds",
     "expert_action": "there is no warm start",
     "descriptors": "a template is used",
-    "tools": "the `llm` preset gives one prompt a step, and takes commands from action tags",
 }
 _UNFINISHED_TRIED = 50
 _SEED_FIX = "call super().reset(seed=seed) first, draw only from self.np_random, and set all state anew in reset()"
@@ -142,6 +141,15 @@ def _optional_items(env: gymnasium.Env, episodes: Sequence[Episode]) -> Iterator
     keys = {key for info in _infos(episodes) for key in info}
     items = [(f'info["{key}"]', key in keys, without) for key, without in _INFO_ITEMS.items()]
     items += [(name, env.has_wrapper_attr(name), without) for name, without in _ATTRIBUTES.items()]
+    items += [
+        ("tools", "offered_tools" in keys, "the presets give one prompt a step, and take commands from action tags")
+    ]
+    if isinstance(tools := optional_attribute(env, "tools"), list | tuple) and any(map(callable, tools)):
+        yield Finding(
+            "WARN",
+            "`tools` holds functions, so none is offered",
+            "list their JSON schemas, as chat templates take them",
+        )
     for name, present, without in items:
         yield Finding("ok", f"has {name}") if present else Finding("note", f"no {name}: {without}")
     for key in sorted(keys & {"admissible_actions", "state_key"}):

@@ -1,6 +1,6 @@
 """A few random episodes, which show what an environment is like."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -47,28 +47,30 @@ def limited(env: gymnasium.Env) -> gymnasium.Env:
     return TimeLimit(env, max_steps_of(env))
 
 
-def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generator) -> Any:
+def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generator, words: Sequence[str] = ()) -> Any:
+    """Draw an admissible action, else a call whose strings are some of the `words`, else a sample of the space."""
     commands = info.get("admissible_actions")
     if commands is not None and len(commands):
         return sorted(commands)[rng.integers(len(commands))]
     # The answer has the same chance as each tool.
     if (tools := info.get("offered_tools")) and (number := rng.integers(len(tools) + 1)) < len(tools):
         tool = tools[number].get("function", tools[number])
-        return write_call(
-            {"name": tool["name"], "arguments": _example_of({"type": "object"} | tool.get("parameters", {}))}
-        )
+        schema = {"type": "object"} | tool.get("parameters", {})
+        arguments = _example_of(schema, lambda: str(rng.choice(words)) if words else "example")
+        return write_call({"name": tool["name"], "arguments": arguments})
     actions.seed(int(rng.integers(2**32)))
     # In training, an empty command never reaches the environment.
     return "help" if isinstance(command := actions.sample(), str) and not command.strip() else command
 
 
-def _example_of(schema: dict[str, Any]) -> Any:
+def _example_of(schema: dict[str, Any], word: Callable[[], str]) -> Any:
     """Make a plain value that fits a JSON schema."""
     if "enum" in schema:
         return schema["enum"][0]
     if schema.get("type") == "object":
-        return {name: _example_of(schema.get("properties", {}).get(name, {})) for name in schema.get("required", ())}
-    return {"integer": 1, "number": 1, "boolean": True, "array": []}.get(str(schema.get("type")), "example")
+        properties = schema.get("properties", {})
+        return {name: _example_of(properties.get(name, {}), word) for name in schema.get("required", ())}
+    return {"integer": 1, "number": 1, "boolean": True, "array": []}.get(str(schema.get("type")), word())
 
 
 def _random_replies(actions: gymnasium.Space, turns: Sequence[Turn]) -> list[Reply]:

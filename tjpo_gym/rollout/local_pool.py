@@ -25,7 +25,7 @@ class StepContext:
 
     def __init__(self, reset_arguments: dict[str, Any], start: tuple[Any, Info] | None = None, step: int = 0) -> None:
         self._reset_arguments, self.start = reset_arguments, start
-        self._step, self._action = step, None
+        self._step, self._action, self.is_opening = step, None, False
 
     def advance(self, action: Any) -> None:
         self._step, self._action = self._step + 1, action
@@ -37,7 +37,7 @@ class StepContext:
         if isinstance(error, SystemExit):  # With the status 0, it would pass for the end of a run.
             raise WorkerError(f"the environment called exit({error.code!r}) {self}.") from error
         if type(error) is InputError:  # The command shows only its message.
-            error.args = (f"{error} This happened {self}.",)
+            error.args = error.args if self.is_opening else (f"{error} This happened {self}.",)
         elif isinstance(error, Exception):
             error.add_note(f"This happened {self}.")
 
@@ -76,7 +76,8 @@ class LocalEnvPool:
         self._announce(context)
         with context:
             if index not in self._envs:
-                self._envs[index] = self._make_new()
+                context.is_opening = True
+                self._envs[index], context.is_opening = self._make_new(), False
             context.start = observation, info = self._envs[index].reset(**arguments)
         return observation, info
 

@@ -1,5 +1,8 @@
+from copy import deepcopy
+
 import pytest
 import torch
+from transformers import get_cosine_schedule_with_warmup
 
 from plain import settings
 from support import SOKOBAN
@@ -31,8 +34,27 @@ def test_the_schedule_follows_the_run_however_many_updates_an_iteration_has(adam
     assert found == pytest.approx([2, 1.8, 1.75, 1.7, 1.65, 1.6, 1.5])
 
 
-def test_without_a_total_the_rate_is_constant(adam):
-    assert set(rates(adam, 5, total=None, done=3)) == {2}
+def test_a_constant_rate_has_no_warmup(adam):
+    assert set(rates(adam, 5, total=100, done=0, shape="constant")) == {2}
+
+
+def test_the_cosine_schedule_is_that_of_transformers_but_for_a_first_step_above_zero(adam):
+    ours, plain = rates(adam, 50, total=50, done=0, shape="cosine", warmup=0.2), make_adam(torch.nn.Linear(1, 1), 2)
+    theirs = [2 * get_cosine_schedule_with_warmup(plain, 10, 50).lr_lambdas[0](step) for step in range(50)]
+    assert ours == pytest.approx(theirs[1:11] + theirs[10:])
+
+
+def test_weight_decay_is_that_of_adamw():
+    layers = [torch.nn.Linear(3, 2)]
+    layers.append(deepcopy(layers[0]))
+    optimizers = (
+        make_adam(layers[0], 0.1, 0.3),
+        torch.optim.AdamW(layers[1].parameters(), 0.1, (0.9, 0.99), weight_decay=0.3),
+    )
+    for layer, optimizer in [*zip(layers, optimizers, strict=True)] * 2:
+        layer(torch.ones(3)).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(layers[0].weight, layers[1].weight)
 
 
 @pytest.mark.parametrize("spoil", [lambda loss: loss * float("inf"), lambda loss: loss + float("inf")])

@@ -97,11 +97,14 @@ def test_tokens_come_from_the_whole_distribution_whatever_the_checkpoint_prefers
     assert chisquare([counts[token] for token in range(len(expected))], 9000 * expected).pvalue > 0.001
 
 
-def test_a_prompt_is_run_once_and_finished_replies_are_dropped():
+def test_a_prompt_is_run_once_and_equal_replies_too_and_finished_replies_are_dropped():
     policy = random_policy(replies="free")
     shapes, prompt = watch_passes(policy.model), policy.encode(PROMPTS[0])
-    engine_of(policy).complete([Request(prompt, 0, Decoding(), n) for n in (2, 1, 4, 2)])
-    assert shapes == [(1, len(prompt)), (3, 1), (1, 1), (1, 1)]
+    seeds = [seed_of(np.random.default_rng(seed)) for seed in (0, 1, 2, 0)]  # The first and the last say the same.
+    engine_of(policy).complete(
+        [Request(prompt, seed, Decoding(), n) for seed, n in zip(seeds, (2, 1, 4, 2), strict=True)]
+    )
+    assert shapes == [(1, len(prompt)), (2, 1), (1, 1), (1, 1)]
 
 
 def test_replies_share_their_prompt_in_the_update_and_logits_are_made_only_for_them():
@@ -176,3 +179,18 @@ def test_requests_cross_as_json_and_an_episodes_turns_use_fresh_random_numbers()
     assert replies[0] == policy.sampler()(turns(["Hm"]))[0] != replies[1]
     used = sum(len(reply.extra.logprobs) for reply in replies)
     assert rng.random() == np.random.default_rng(0).random(used + 1)[-1]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2-eager"])
+def test_drafts_save_passes_and_change_no_reply(architecture, monkeypatch):
+    policy, decoding = random_policy(architecture, replies="free"), Decoding(temperature=0.15, presence_penalty=0.1)
+    seeds = [seed_of(np.random.default_rng(seed)) for seed in range(3)] * 4
+    requests = [Request(policy.encode(prompt), seed, decoding, 12) for prompt in PROMPTS[:2] for seed in seeds]
+    shapes, engine = watch_passes(policy.model), engine_of(policy)
+    plain = engine.complete(requests)
+    passes, drafted = len(shapes), engine.complete(requests)  # It has now seen how the replies go.
+    assert len(shapes) - passes < passes
+    monkeypatch.setattr("tjpo_gym.agents.sampling.drafts._LONGEST_DRAFT", 0)
+    for without, *others in zip(engine_of(policy).complete(requests), plain, drafted, strict=True):
+        assert [(without.tokens, pytest.approx(without.logprobs, abs=1e-3))] * 2 == others
+    assert len({reply.tokens for reply in plain}) > 2

@@ -27,14 +27,19 @@ class GemEnv(gymnasium.Env[str, str]):
     Args:
         game: Its id, such as "game:TowerofHanoi-v0-easy" or "rg:basic_arithmetic".
         commands: Its admissible actions, for constrained replies. Those of the two easiest games are known.
+        max_steps: The replies after which an episode is truncated. By default, the game's turns.
         game_kwargs: Arguments of the game.
     """
 
     rules = r"Where the game asks for \boxed{...}, your action is what goes inside the box."
-    max_steps = 200  # GEM's games count their own turns.
 
     def __init__(
-        self, game: str = "game:TowerofHanoi-v0-easy", commands: Sequence[str] = (), **game_kwargs: Any
+        self,
+        game: str = "game:TowerofHanoi-v0-easy",
+        commands: Sequence[str] = (),
+        *,
+        max_steps: int | None = None,
+        **game_kwargs: Any,
     ) -> None:
         gem, self._paid = import_extra("gem", "gem"), import_extra("gem.utils.constants", "gem").LanguageGameReward
         for name in ("invalid_action_reward", "format_error_reward"):
@@ -45,6 +50,7 @@ class GemEnv(gymnasium.Env[str, str]):
                 self._game = gem.make(game, **game_kwargs)
         except ValueError as error:
             raise InputError(f"GEM cannot make {game!r}: {error}") from error
+        self.max_steps = max_steps or getattr(self._game, "max_turns", 1)
         commands = tuple(commands) or _COMMANDS.get(game, ())
         self._offer = {"admissible_actions": commands} if commands else {}
         self.observation_space, self.action_space = String(), String(examples=commands or ("1", "2", "3"))
@@ -66,7 +72,8 @@ class GemEnv(gymnasium.Env[str, str]):
             text, reward, terminated, truncated, info = self._game.step(rf"\boxed{{{action}}}")
         self._turns += 1
         # Both flags end a one-turn task, and also a game that has run out of turns, which pays for how far it got.
-        won = terminated and reward >= self._paid.success_reward
+        # Some games pay a win in parts, so only their words tell it.
+        won = terminated and (reward >= self._paid.success_reward or text.startswith("Congratulations"))
         terminated = terminated and (won or self._turns == 1 or not truncated)
         outcome = {"is_success": bool(won), "action_valid": not isinstance(reward, _Rejection)}
         text = f"{text.strip()}\n{info.get('suffix', '')}".strip()

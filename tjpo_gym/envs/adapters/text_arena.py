@@ -46,7 +46,7 @@ class TextArenaEnv(gymnasium.Env[str, str]):
             except AssertionError as error:
                 raise InputError(f"TextArena's {self._name} is not for one player: {error}.") from error
             messages = self._game.get_observation()[1]
-        rules = "\n".join(text for _, text, kind in messages if kind.name == "PROMPT").strip()
+        rules = "\n".join(text for _, text, kind in messages if getattr(kind, "name", "") == "PROMPT").strip()
         # A game's secret is not in its text, so only the seed can name the task.
         self._fixed = {"task": rules, "task_id": f"game {game_seed}"} | self._offer
         return _news(messages) or "The game begins.", self._fixed | {"is_success": False, "action_valid": True}
@@ -56,12 +56,15 @@ class TextArenaEnv(gymnasium.Env[str, str]):
             done, _ = self._game.step(action if "[" in action else f"[{action}]")
             text = _news(self._game.get_observation()[1])
         state = self._game.state
-        reward = float(state.rewards[0]) if done else 0.0
-        text = "\n".join(filter(None, [text, state.game_info[0].get("reason")]))
+        # A few games swap the reward and the reason for an invalid move.
+        reward = float(state.rewards[0]) if done and not isinstance(state.rewards[0], str) else 0.0
+        text = "\n".join(filter(None, [text, str(state.game_info[0].get("reason") or "")]))
         valid = not state.game_info[0]["invalid_move"] and not state.error_count
         # A loss is paid for how far it got, so only the full reward is a win.
         return text, reward, done, False, self._fixed | {"is_success": valid and reward >= 1, "action_valid": valid}
 
 
 def _news(messages: Sequence[tuple[int, str, Any]]) -> str:
-    return "\n".join(text for _, text, kind in messages if kind.name not in ("PROMPT", "PLAYER_ACTION")).strip()
+    # A few games put the player's action in place of the kind of message.
+    kinds = ((text, getattr(kind, "name", "PLAYER_ACTION")) for _, text, kind in messages)
+    return "\n".join(text for text, kind in kinds if kind not in ("PROMPT", "PLAYER_ACTION")).strip()

@@ -1,0 +1,41 @@
+"""Drafts for speculative decoding, from the n-grams of the replies so far.
+
+Tool calls and tags repeat, and on a CPU a pass over a few tokens costs what a pass over one does. Every token is still
+drawn from the model's own distribution; a draft only saves passes where it guesses the draw.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from statistics import median_low
+
+from tjpo_gym.agents.model.packing import Tokens
+
+_CONTEXT, _LONGEST_DRAFT = 2, 6
+_FEWEST_SIGHTINGS, _LEAST_SHARE = 4, 0.6
+
+
+class Drafter:
+    def __init__(self) -> None:
+        self._seen: dict[Tokens, Counter[int]] = defaultdict(Counter)
+        self._likely: dict[Tokens, int | None] = {}
+
+    def observe(self, reply: Tokens) -> None:
+        """Count a reply's last token after the ones before it."""
+        seen = self._seen[context := reply[-_CONTEXT - 1 : -1]]
+        seen[reply[-1]] += 1
+        token, count = seen.most_common(1)[0]
+        self._likely[context] = token if count >= max(_FEWEST_SIGHTINGS, _LEAST_SHARE * seen.total()) else None
+
+    def drafts(self, replies: Mapping[int, Tokens], most: int) -> dict[int, Tokens]:
+        """Guess how each reply goes on. All drafts are cut or padded to the median length, to fill one pass."""
+        drafts = {}
+        for index, reply in replies.items():
+            tokens = reply[-_CONTEXT:]
+            drafts[index] = draft = list[int]()
+            while (
+                len(draft) < min(most, _LONGEST_DRAFT) and (token := self._likely.get(tokens[-_CONTEXT:])) is not None
+            ):
+                draft.append(token)
+                tokens += (token,)
+        length = median_low(map(len, drafts.values()))
+        return {index: (*draft, *[0] * length)[:length] for index, draft in drafts.items()}

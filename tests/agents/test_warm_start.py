@@ -1,0 +1,118 @@
+import json
+from pathlib import Path
+
+import desk
+import pytest
+from transformers import AutoTokenizer
+
+from support import Walk
+from tjpo_gym import InputError
+from tjpo_gym.agents import TrainConfig, train
+from tjpo_gym.agents.agent import load_model, make_policy
+from tjpo_gym.agents.demonstrations import gather_examples
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.warm_start import sft_targets
+from tjpo_gym.contract.replies import as_call
+
+HELPDESK = {"env": "tjpo_gym/Helpdesk-v0", "context": "auto", "reply_format": "auto"}
+CALL = {"name": "locate", "arguments": {"name": "Ada"}}
+
+
+@pytest.fixture
+def taught(small_model, pretrained_name, tmp_path, monkeypatch):
+    """Gives each target's prompt and its taught text, under SmolLM2's tokenizer."""
+    monkeypatch.chdir(tmp_path)
+
+    def targets(make_env=None, **changes):
+        config = TrainConfig(model=small_model, replies="free", warm_start_steps=1, warm_start_tasks=40, **changes)
+        environments, tokenizer = Environments(config, make_env, None), AutoTokenizer.from_pretrained(pretrained_name)
+        model = load_model(small_model, config)[0]
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        environments.fit_prompts_to(policy := make_policy(model, tokenizer, environments.config))
+        return [
+            (
+                tokenizer.decode(reply.prompt),
+                tokenizer.decode([t for t, on in zip(reply.tokens, mask, strict=True) if on]),
+            )
+            for reply, mask in sft_targets(policy, [], environments.config, environments)
+        ]
+
+    return targets
+
+
+def test_random_calls_are_well_formed_end_and_carry_no_skill(taught):
+    targets = taught(warm_start_from="random", **HELPDESK)
+    assert all(reply.endswith("<|im_end|>") for _, reply in targets)
+    calls = [(prompt, call) for prompt, reply in targets if (call := as_call(reply.removesuffix("<|im_end|>")))]
+    assert len({call["name"] for _, call in calls}) == 8
+    assert 0.7 < len(calls) / len(targets) < 1
+    pairs = [(prompt, *item) for prompt, call in calls for item in call["arguments"].items()]
+    assert all(value in prompt for prompt, _, value in pairs)
+    right = [f"{name} {value}" in prompt for prompt, name, value in pairs if name in ("card", "phone")]
+    assert 0.1 < sum(right) / len(right) < 0.6
+
+
+def test_a_command_from_the_action_space_only_fills_the_format(taught):
+    targets = taught(Walk, warm_start_from="random", reply_format="boxed")
+    assert {reply for _, reply in targets} == {"\\boxed{}<|im_end|>"}
+    assert "Think" not in targets[0][0]
+
+
+def test_admissible_commands_are_taught_whole(taught):
+    replies = {reply for _, reply in taught(env="mine:Doors-v0", warm_start_from="random")}
+    assert replies == {"<action>open red</action>", "<action>open blue</action>"}
+
+
+def test_each_assistant_message_of_a_chat_is_taught_with_its_end(taught):
+    as_openai = {"id": "c1", "type": "function", "function": CALL | {"arguments": json.dumps(CALL["arguments"])}}
+    messages = [
+        {"role": "user", "content": "Where is Ada?"},
+        {"role": "assistant", "content": None, "tool_calls": [as_openai]},
+        {"role": "tool", "tool_call_id": "c1", "content": "Lima"},
+        {"role": "assistant", "content": "In Lima.", "reasoning_content": "So."},
+    ]
+    Path("chats.jsonl").write_text(json.dumps({"messages": messages}), encoding="utf-8-sig")
+    data = {"dataset": desk.ROWS, "reward": desk.score, "tools": desk.TOOLS}
+    (first, call), (second, answer) = taught(warm_start_data=Path("chats.jsonl"), **data)
+    assert (call, answer) == (json.dumps(CALL) + "<|im_end|>", "<think>So.</think>In Lima.<|im_end|>")
+    assert "locate(name: string)" in first
+    assert second == f"{first}{call}\n<|im_start|>user\nResult: Lima<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"prompt": "Hm"}', "row 1 is neither a chat"),
+        ('{"messages": [{"role": "user", "content": ["Hm"]}]}', "row 1 is neither a chat"),
+        ('{"messages": [{"role": "assistant", "content": "Hm"}]}', "row 1 is neither a chat"),
+        ('{"messages": [{"role": "user", "content": "Hm"}]}', "has no assistant's message"),
+        ("\n{", "line 2: this is not JSON"),
+    ],
+)
+def test_a_wrong_file_is_named(taught, text, message):
+    Path("chats.jsonl").write_text(text)
+    with pytest.raises(InputError, match=message):
+        taught(warm_start_data=Path("chats.jsonl"), **HELPDESK)
+
+
+def test_a_runs_won_episodes_are_imitated_under_the_new_runs_prompt(tmp_path, caplog):
+    small = {"env": "tjpo_gym/Sokoban-v0", "tiny_layers": 1, "iterations": 0, "eval_tasks": 4, "warm_start_tasks": 8}
+    small |= {"env_kwargs": {"num_levels": 4}}
+    file = train(TrainConfig(out=tmp_path / "first", warm_start_steps=5, **small)) / "episodes.jsonl"
+    episodes = [json.loads(line) for line in file.read_bytes().splitlines()]
+    expected = {
+        (f"Board\n{before}", step["info"]["action"])
+        for e in episodes
+        if e["success"]
+        for before, step in zip(
+            [e["initial_observation"], *(s["observation"] for s in e["steps"])], e["steps"], strict=False
+        )
+    }
+    assert 0 < sum(episode["success"] for episode in episodes) < len(episodes)
+    settings = {"warm_start_data": file, "warm_start_steps": 30, "prompt": "Board\n{observation}"}
+    config = TrainConfig(out=tmp_path / "second", **settings, **small)
+    assert {(one.prompt, one.advice) for one in gather_examples(config, Environments(config, None, None))} == expected
+    assert "which are then not held out" in caplog.text
+    lines = [json.loads(line) for line in (train(config) / "warm_start.jsonl").read_bytes().splitlines()]
+    assert [line["step"] for line in lines] == list(range(30))
+    assert lines[-1]["loss"] < lines[0]["loss"]

@@ -1,0 +1,193 @@
+"""The Gymnasium environment `tjpo_gym/Helpdesk-v0`: customers' requests, which several chains of tools can meet."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tjpo_gym.contract.conventions import as_the_environment_saw
+from tjpo_gym.contract.replies import as_call, write_call
+from tjpo_gym.errors import InputError, require_choice, require_integer
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.records import Episode, Info, InterventionCase
+from tjpo_gym.spaces import String
+from tjpo_gym.templates import Tools
+
+# Each tool's argument, the fact that it gives, and its description.
+TOOLS = {
+    "search": ("name", "order", "Find an order."),
+    "bank": ("card", "order", "Find an order."),
+    "calls": ("phone", "order", "Find an order."),
+    "inbox": ("name", "ticket", "Find a ticket."),
+    "read": ("ticket", "order", "Find an order."),
+    "refund": ("order", None, "Refund it."),
+    "cancel": ("order", None, "Cancel it."),
+    "track": ("order", None, "Send its tracking link."),
+}
+CHAINS = (("search",), ("bank",), ("calls",), ("inbox", "read"))  # The ways to the order, which every request needs.
+REQUESTS = {  # By the tool that meets them.
+    "refund": ("Refund my order.", "I want a refund.", "Please refund it."),
+    "cancel": ("Cancel my order.", "I want to cancel.", "Please cancel it."),
+    "track": ("Track my order.", "I want to track it.", "Please track it."),
+}
+_NAMES = """
+Adam Alan Alice Amy Andrew Anna Anne Arthur Ben Bill Bob Brian Carl Carol Charles Chris Dan Daniel David Diana Edward
+Emily Emma Eric Frank Fred George Grace Hannah Harry Helen Henry Jack James Jane Jim Joe John Joseph Julia Karen Kate
+Kevin Laura Leo Lily Linda Lisa Lucy Luke Maria Mark Martin Mary Michael Mike Nancy Nick Oliver Oscar Paul Peter
+Rachel Richard Robert Rose Ruth Ryan Sam Sarah Simon Steve Susan Thomas Tim Tom Tony Victor Walter William
+"""
+_VALUES = {
+    "name": _NAMES.split(),
+    **{kind: [str(number) for number in range(100, 1000)] for kind in ("card", "phone")},
+    **{
+        kind: [f"{letter}{n}" for letter in letters for n in range(10, 100)]
+        for kind, letters in (("order", "ABCDEFGH"), ("ticket", "RSTVW"))
+    },
+}
+_TASKS = {"train": 10_000, "test": 256}
+_ONE_TEST_VALUE_IN, _ONE_TASK_WITH_A_CLOSED_CHAIN_IN = 5, 4
+_FOR_THE_ORDER = 0.25  # Of the total reward of 1.
+
+
+@dataclass(frozen=True)
+class Task:
+    facts: dict[str, str]
+    request: str  # The tool that meets it.
+    text: str
+    closed: str | None  # The first tool of a chain that has no record of this customer.
+
+    def call(self, tool: str) -> str:
+        return write_call({"name": tool, "arguments": {TOOLS[tool][0]: self.facts[TOOLS[tool][0]]}})
+
+    def plans(self) -> dict[str, tuple[str, ...]]:
+        """Return the commands that win by each open chain, under the name of its first tool."""
+        return {c[0]: tuple(map(self.call, (*c, self.request))) for c in CHAINS if c[0] != self.closed}
+
+
+class HelpdeskEnv(gymnasium.Env[str, str]):
+    """A customer asks for a refund, a cancellation or a tracking link. The agent must first find the order's number.
+
+    Finding it pays 0.25, and meeting the request 0.75. Doing what was not asked for loses. A call with a wrong
+    argument, a call for what is known already, and text with no call are rejected.
+
+    Args:
+        split: "train" or "test". They share no name and no number.
+        max_steps: The commands after which an episode is truncated.
+        max_errors: The rejected calls after which the customer hangs up.
+    """
+
+    categories = ("request",)
+
+    def __init__(self, *, split: str = "train", max_steps: int = 6, max_errors: int = 2) -> None:
+        require_choice("split", split, _TASKS)
+        require_integer("max_steps", max_steps, 1)
+        require_integer("max_errors", max_errors, 1)
+        self._max_errors = max_errors
+        self.split, self.max_steps, self.task_ids = split, max_steps, _task_ids(split)
+        self.tools = [_schema(tool) for tool in TOOLS]
+        self.descriptors = {"tools": Tools(TOOLS)}
+        self.observation_space, self.action_space = String(), String(examples=("Sorry.",))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
+        super().reset(seed=seed)
+        self._task_id = (options or {}).get("task_id") or self.task_ids[self.np_random.integers(len(self.task_ids))]
+        if self._task_id not in self.task_ids:
+            raise InputError(f"task_id {self._task_id!r} is no task of the split {self.split}; take one from task_ids.")
+        self._task, self._found, self._steps, self._errors = make_task(self._task_id), set[str](), 0, 0
+        plans = list(self._task.plans().values())
+        self._plan = plans[self.np_random.integers(len(plans))]
+        return self._task.text, self._info()
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
+        self._steps += 1
+        task, call = self._task, as_call(action)
+        if call is None:
+            return self._result("Call a tool.", valid=False)
+        if (tool := call["name"]) not in TOOLS:
+            return self._result("No such tool.", valid=False)
+        needs, gives, _ = TOOLS[tool]
+        if list(call["arguments"]) != [needs]:
+            return self._result(f"It takes {needs}.", valid=False)
+        if call["arguments"][needs] != task.facts[needs]:
+            return self._result(f"No such {needs}.", valid=False)
+        if gives is None:
+            won = tool == task.request
+            return "Done." if won else "Wrong.", (1 - _FOR_THE_ORDER) * won, True, False, self._info(won=won)
+        outcome = "no record" if tool == task.closed else gives
+        if self._found & {"order", outcome}:
+            return self._result("You know that.", valid=False)
+        self._found.add(outcome)
+        text = "No record." if tool == task.closed else f"{gives} {task.facts[gives]}"
+        return self._result(text, reward=_FOR_THE_ORDER * (outcome == "order"))
+
+    def expert_action(self) -> str:
+        """Return the next command of a chain that was drawn at the reset."""
+        if "order" in self._found:
+            return self._plan[-1]
+        return self._task.call("read") if "ticket" in self._found else self._plan[0]
+
+    def intervention_cases(self) -> list[InterventionCase]:
+        """Block the first tool of each open chain in turn, in the first 64 tasks."""
+        return [
+            InterventionCase(
+                task_id=task_id,
+                blocked=tool,
+                request=f"Do not use {tool}.",
+                commands=frozenset([tool]),
+                plan=next(plan for other, plan in plans.items() if other != tool),
+            )
+            for task_id, plans in ((task_id, make_task(task_id).plans()) for task_id in self.task_ids[:64])
+            for tool in plans
+        ]
+
+    @staticmethod
+    def sketch(episode: Episode) -> dict[str, Any]:
+        """List, for the report, the tools that were called."""
+        calls = (as_call(step.command) for step in as_the_environment_saw(episode).steps)
+        return {"chain": [call["name"] if call else "answer" for call in calls]}
+
+    def _result(self, text: str, *, valid: bool = True, reward: float = 0.0) -> tuple[str, float, bool, bool, Info]:
+        self._errors += not valid
+        hangs_up = self._errors >= self._max_errors
+        return text, reward, hangs_up, self._steps >= self.max_steps and not hangs_up, self._info(valid=valid)
+
+    def _info(self, *, valid: bool = True, won: bool = False) -> Info:
+        stage = next((fact for fact in ("order", "ticket") if fact in self._found), "start")
+        state = {
+            "state_key": f"{self._task_id} {stage}",
+            "is_lookup": False,
+        }  # What teaches anything changes the stage.
+        return {
+            "task_id": self._task_id,
+            "request": self._task.request,
+            "is_success": won,
+            "action_valid": valid,
+        } | state
+
+
+def make_task(task_id: str) -> Task:
+    rng, is_test = np.random.default_rng(derive_seed("helpdesk", task_id)), task_id.startswith("test")
+    facts = {kind: str(rng.choice(_values(kind, is_test))) for kind in _VALUES}
+    request = str(rng.choice(list(REQUESTS)))
+    first, second = rng.permutation(["card", "phone"])
+    text = f"I am {facts['name']}, {first} {facts[first]}, {second} {facts[second]}. {rng.choice(REQUESTS[request])}"
+    closed = CHAINS[rng.integers(len(CHAINS))][0] if rng.integers(_ONE_TASK_WITH_A_CLOSED_CHAIN_IN) == 0 else None
+    return Task(facts, request, text, closed)
+
+
+@cache
+def _values(kind: str, is_test: bool) -> list[str]:
+    return [value for value in _VALUES[kind] if (derive_seed(value) % _ONE_TEST_VALUE_IN == 0) == is_test]
+
+
+@cache
+def _task_ids(split: str) -> tuple[str, ...]:
+    return tuple(f"{split} {number}" for number in range(_TASKS[split]))
+
+
+def _schema(tool: str) -> dict[str, Any]:
+    argument, _, description = TOOLS[tool]
+    parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
+    return {"type": "function", "function": {"name": tool, "description": description, "parameters": parameters}}

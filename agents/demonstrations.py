@@ -71,8 +71,8 @@ class _RandomFormat:
 
     def _example(self, turn: Turn) -> Example:
         text, listed = str(raw_observation(turn.observation, turn.info)), listed_actions(turn.info)
-        # Copying any name or number that has come up keeps a call natural, and says nothing of which one is wanted.
-        values = self._values[turn.rng] = self._values.get(turn.rng, []) + _NAME_OR_NUMBER.findall(text)
+        # Copying any of the latest names and numbers keeps a call natural, and says nothing of which one is wanted.
+        values = self._values[turn.rng] = _NAME_OR_NUMBER.findall(text) or self._values.get(turn.rng, [])
         words = values or re.findall(r"\w+", text)
         command = random_command(self._actions, turn.info, turn.rng, words)
         if listed or as_call(command):

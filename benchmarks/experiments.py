@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Setting = tuple[str, str]  # A name, and its flags.
 
@@ -19,6 +19,18 @@ _AT_INFERENCE = (
 )
 
 
+class Tuned(NamedTuple):
+    """A variant of GiGPO with a value that is chosen as TJPO's weight is. Its name and flags have a `{}` for it."""
+
+    name: str
+    flags: str
+    values: tuple[float, ...]
+    at_inference: bool = False
+
+    def setting(self, value: float) -> Setting:
+        return self.name.format(value), self.flags.format(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Suite:
     name: str
@@ -28,15 +40,17 @@ class Suite:
     functionals: tuple[str, ...] = ("pairwise", "determinantal")
     other_baselines: tuple[Setting, ...] = _EXPLORING
     at_inference: tuple[Setting, ...] = _AT_INFERENCE
+    tuned: tuple[Tuned, ...] = ()
     interventions: tuple[str, ...] = ()
-    on_routes: bool = False
+    cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
+    on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
+    credit_flags: str = ""
     most_length: float = math.inf  # As a multiple of GiGPO's.
     paper: dict[tuple[str, str], float] = field(default_factory=dict)  # TJPO's score over GiGPO's.
 
     def credit(self, descriptor: str, functional: str, weight: float) -> Setting:
         flags = f"--descriptor {descriptor} --functional {functional} --diversity-weight {weight}"
-        flags += " --credit-on-routes --credit-among-successes" * self.on_routes
-        return f"TJPO, {functional} `{descriptor}`, weight {weight:g}", flags
+        return f"TJPO, {functional} `{descriptor}`, weight {weight:g}", f"{flags} {self.credit_flags}"
 
     def aim(self, figures: dict[str, Any], descriptor: str, score: str = "pairwise") -> float | None:
         return figures["distinct_routes"] if self.on_routes else figures["diversity"][descriptor][score]
@@ -63,6 +77,7 @@ SUITES = {
             other_baselines=(),
             at_inference=(),
             on_routes=True,
+            credit_flags="--credit-on-routes --credit-among-successes",
             most_length=1.05,
         ),
         Suite(
@@ -73,6 +88,22 @@ SUITES = {
             other_baselines=(),
             interventions=("constraint", "disruption"),
             paper={("location", "pairwise"): 1.6, ("location", "determinantal"): 3.2, ("action", "determinantal"): 2.2},
+        ),
+        Suite(
+            name="helpdesk",
+            command="helpdesk-smol",
+            descriptors=("tools",),
+            weights=(0.5, 1),
+            functionals=("pairwise",),
+            other_baselines=(("GRPO", "--diversity-weight 0 --base-advantage grpo"),),
+            at_inference=(),
+            tuned=(
+                Tuned("GiGPO, entropy bonus {}", "--diversity-weight 0 --entropy-weight {}", (0.03, 0.1)),
+                Tuned("GiGPO, played at temperature {}", "--temperature {}", (1.25, 1.5, 2), at_inference=True),
+            ),
+            interventions=("disruption",),
+            cases=112,
+            on_routes=True,
         ),
     )
 }

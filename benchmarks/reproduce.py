@@ -1,4 +1,4 @@
-"""Runs the TJPO paper's experiments with the tiny presets, and writes their tables and plots.
+"""Runs the TJPO paper's experiments with the presets for a CPU, and writes their tables and plots.
 
 It takes hours. Stop it at any time: what has finished is not run again.
 """
@@ -16,7 +16,7 @@ from typing import Any
 
 import tyro
 
-from experiments import BASELINE, SUITES, WARM, Suite
+from experiments import BASELINE, SUITES, WARM, Setting, Suite, Tuned
 from reproduce_tables import write_tables
 from tjpo_gym.scripts.main import main as tjpo
 
@@ -58,20 +58,44 @@ class Lab:
             weight = choose_weight(by_weight, figures_in(tried[BASELINE[0]]), suite, name)
             settings |= dict(suite.credit(name, functional, weight) for functional in suite.functionals)
 
+        replayed: dict[str, tuple[str, str]] = {}  # By name: a trained setting, and the flags with which it is played.
+        for variant in suite.tuned:
+            name, flags = self.tune(variant, tried)
+            if variant.at_inference:
+                replayed[name] = BASELINE[0], flags
+            else:
+                settings[name] = flags
+
         self.run(self.training(*setting, seed) for seed in seeds for setting in settings.items())
-        evaluations = {f"{BASELINE[0]}, {name}": (BASELINE[0], flags) for name, flags in suite.at_inference}
-        evaluations |= {f"{s}, {name}": (s, f"--intervention {name}") for name in suite.interventions for s in settings}
+        evaluations = {f"{BASELINE[0]}, {name}": (BASELINE[0], flags) for name, flags in suite.at_inference} | replayed
+        cases = f"--tasks {suite.cases}" if suite.cases else ""
+        for kind in suite.interventions:
+            for name, (setting, flags) in ({name: (name, "") for name in settings} | replayed).items():
+                evaluations[f"{name}, {kind}"] = setting, f"{flags} --intervention {kind} {cases}"
         self.run(self.evaluation(name, *how, seed) for name, how in evaluations.items() for seed in seeds)
 
         folders = {name: [self.folder(name, seed) for seed in seeds] for name in [WARM, *settings, *evaluations]}
         return folders | {f"{name}, on training tasks": [folder] for name, folder in tried.items()}
 
-    def try_out(self, settings: dict[str, str]) -> dict[str, Path]:
+    def try_out(self, settings: dict[str, str], *, at_inference: bool = False) -> dict[str, Path]:
         """The first seed's evaluations on training tasks, which are all that the choice of a weight may see."""
-        self.run(self.training(*setting, 0) for setting in settings.items())
-        jobs = {name: self.evaluation(f"{name}, train", name, "--split train", 0) for name in settings}
+        if not at_inference:
+            self.run(self.training(*setting, 0) for setting in settings.items())
+        jobs = {
+            name: self.evaluation(f"{name}, train", BASELINE[0], f"{flags} --split train", 0)
+            if at_inference
+            else self.evaluation(f"{name}, train", name, "--split train", 0)
+            for name, flags in settings.items()
+        }
         self.run(jobs.values())
         return {name: folder for name, (folder, _) in jobs.items()}
+
+    def tune(self, variant: Tuned, tried: dict[str, Path]) -> Setting:
+        """Choose a baseline's value, and add its sweep to `tried`."""
+        tried |= self.try_out(dict(map(variant.setting, variant.values)), at_inference=variant.at_inference)
+        by_value = {value: figures_in(tried[variant.setting(value)[0]]) for value in variant.values}
+        baseline = figures_in(tried[BASELINE[0]])
+        return variant.setting(choose_weight(by_value, baseline, self.suite, self.suite.descriptors[0]))
 
     def training(self, setting: str, flags: str, seed: int) -> Job:
         start = ["--model", str(self.folder(WARM, seed) / "model"), "--warm-start-steps", "0"]

@@ -49,19 +49,25 @@ _SMOL = TrainConfig(
     reply_format="auto",
     max_reply_tokens=32,
     max_prompt_tokens=1024,
-    # With less, an episode's one good call would reinforce the rejected ones after it, and exploration would end.
-    invalid_penalty=0.5,
+    # Standardised, the penalty for a rejected call would weigh as much as a win. The model would then give up the tools
+    # that fail in the first turn before it has tried them in the second.
+    normalize="mean",
+    invalid_penalty=0.15,
+    no_action_cost=0.05,
+    lora_rank=16,
     warm_start_from="random",
-    warm_start_steps=30,
+    warm_start_steps=24,
     warm_start_tasks=300,
     warm_start_batch_size=8,
-    warm_start_learning_rate=1e-4,
-    diversity_weight=1.0,
+    warm_start_learning_rate=1e-3,
+    diversity_weight=0.5,
     credit_on_routes=True,
     iterations=40,
     groups=6,
-    learning_rate=2e-5,
-    minibatch_size=24,
+    learning_rate=1.8e-4,
+    schedule="cosine",
+    warmup_ratio=0.0,
+    minibatch_size=28,
     token_budget=1536,
     eval_tasks=32,
 )
@@ -168,6 +174,10 @@ PRESETS = {
     "alfworld-llm": (
         "The same for ALFWorld.",
         replace(_GAME_RECIPE, env="tjpo_gym/ALFWorld-v0", eval_split="valid_seen", descriptor="location"),
+    ),
+    "helpdesk-llm": (
+        "The same for Helpdesk, in tool calls.",
+        replace(_RECIPE, env="tjpo_gym/Helpdesk-v0", eval_split="test", descriptor="tools", credit_on_routes=True),
     ),
     "llm": ("The same for the environment that --env names, or for a --dataset.", _RECIPE),
 }

@@ -1,5 +1,8 @@
 """Small environments and records that several test files use."""
 
+import shutil
+from pathlib import Path
+
 import gymnasium
 from gymnasium.wrappers import TimeLimit
 
@@ -68,3 +71,12 @@ def tjpo(arguments):
         return main(arguments.split())
     except SystemExit as stop:
         return stop.code
+
+
+def chatty(model, pretrained_name):
+    """A copy of the small model with SmolLM2's chat template."""
+    from transformers import AutoTokenizer
+
+    folder = Path(shutil.copytree(model, "chatty"))
+    (folder / "chat_template.jinja").write_text(AutoTokenizer.from_pretrained(pretrained_name).chat_template)
+    return str(folder)

@@ -59,3 +59,27 @@ def test_a_suite_shares_warm_starts_skips_what_is_done_and_rewrites_only_its_sec
     assert "Warm start" in (tmp_path / "images" / "sokoban.svg").read_text()
     reproduce.main(options)
     assert (page.read_text(), len(commands)) == (text, ran)
+
+
+def test_baselines_are_tuned_on_training_tasks_and_meet_the_interventions(tmp_path, monkeypatch):
+    routes = {"0.03": 1.1, "0.1": 1.6, "1.25": 1.2, "1.5": 1.4, "2": 2.0}
+
+    def figures(folder):
+        assert folder.parent.name.endswith("-train")
+        value = folder.parent.name.split("-")[-2]
+        return {"success": 0.5 if value == "2" else 0.9, "mean_length": 2, "distinct_routes": routes.get(value, 1)}
+
+    jobs = {}
+    monkeypatch.setattr(reproduce, "figures_in", figures)
+    monkeypatch.setattr(reproduce.Lab, "run", lambda _, new: jobs.update(new))
+    folders = reproduce.Lab(SUITES["helpdesk"], reproduce.Options(out=tmp_path), None).run_all()
+    blocked = {name: " ".join(jobs[seeds[2]]) for name, seeds in folders.items() if name.endswith("disruption")}
+    assert [name.removesuffix(", disruption") for name in blocked] == [
+        "GiGPO",
+        "GRPO",
+        "TJPO, pairwise `tools`, weight 0.5",
+        "GiGPO, entropy bonus 0.1",
+        "GiGPO, played at temperature 1.5",
+    ]
+    command = blocked["GiGPO, played at temperature 1.5, disruption"]
+    assert command.endswith("GiGPO/2 --device cpu --temperature 1.5 --intervention disruption --tasks 112")

@@ -47,7 +47,8 @@ def test_random_calls_are_well_formed_end_and_carry_no_skill(taught):
     assert len({call["name"] for _, call in calls}) == 8
     assert 0.7 < len(calls) / len(targets) < 1
     pairs = [(prompt, *item) for prompt, call in calls for item in call["arguments"].items()]
-    assert all(value in prompt for prompt, _, value in pairs)
+    assert all(str(value) in prompt or value == 1 for prompt, _, value in pairs)
+    assert {type(value) for _, name, value in pairs if name in ("card", "phone")} == {int}
     right = [f"{name} {value}" in prompt for prompt, name, value in pairs if name in ("card", "phone")]
     assert 0.1 < sum(right) / len(right) < 0.6
 

@@ -7,7 +7,7 @@ import pytest
 
 from support import tjpo
 from tjpo_gym.contract.replies import as_call
-from tjpo_gym.wrappers import Constraint, Disruption
+from tjpo_gym.wrappers import Constraint, DescriptorFeatures, Disruption
 
 
 def make(**kwargs):
@@ -21,7 +21,7 @@ def call(tool, **arguments):
 def solve(env, task, chain):
     """Plays a chain by reading the texts alone, and returns the steps."""
     text = env.reset(seed=0, options={"task_id": task})[0]
-    known = {"name": re.search(r"I am (\w+)", text)[1]} | dict(re.findall(r"(card|phone) (\d+)", text))
+    known = dict(re.findall(r"(user|card|phone) (\w+)", text))
     request = next((deed for deed in ("refund", "cancel") if deed in text.lower()), "track")
     needs = {tool["function"]["name"]: tool["function"]["parameters"]["required"][0] for tool in env.unwrapped.tools}
     steps = []
@@ -36,21 +36,21 @@ def solve(env, task, chain):
 def test_every_task_has_three_or_four_chains_that_can_be_read_off_its_texts():
     env, counts = make(split="test"), Counter()
     for task in env.unwrapped.task_ids:
-        played = [solve(env, task, chain) for chain in (["search"], ["bank"], ["calls"], ["inbox", "read"])]
+        played = [solve(env, task, chain) for chain in (["search"], ["bank"], ["calls"], ["mail", "read"])]
         won = [steps for steps in played if steps[-1][4]["is_success"]]
         assert {(sum(step[1] for step in steps), steps[-1][2]) for steps in won} == {(1, True)}
         assert [steps[0][0] for steps in played if steps not in won] == ["No record."] * (4 - len(won))
         counts[len(won)] += 1
     assert set(counts) == {3, 4}
-    assert 40 < counts[3] < 90
+    assert 100 < counts[3] < 156
 
 
 def test_the_splits_share_no_name_and_no_number():
     def values(split):
         env = make(split=split)
         texts = [env.reset(options={"task_id": task})[0] for task in env.unwrapped.task_ids[:256]]
-        texts += [step[0] for task in env.unwrapped.task_ids[:256] for step in solve(env, task, ["inbox", "read"])]
-        return {value for text in texts for value in re.findall(r"(?:am|card|phone|^order|^ticket) (\w+)", text)}
+        texts += [step[0] for task in env.unwrapped.task_ids[:256] for step in solve(env, task, ["mail", "read"])]
+        return {value for text in texts for value in re.findall(r"(?:user|card|phone|^order|^ticket) (\w+)", text)}
 
     train, test = values("train"), values("test")
     assert min(len(train), len(test)) > 200
@@ -67,18 +67,18 @@ def test_the_expert_wins_by_every_chain():
             *_, done, _, info = env.step(commands[-1])
         assert info["is_success"]
         chains.add(as_call(commands[0])["name"])
-    assert chains == {"search", "bank", "calls", "inbox"}
+    assert chains == {"search", "bank", "calls", "mail"}
 
 
-def test_mistakes_lose():
+def test_two_rejected_calls_lose():
     env = make()
     task = next(task for task in env.unwrapped.task_ids if solve(env, task, ["bank"])[-1][2])
     text, info = env.reset(options={"task_id": task})
-    by_card = call("bank", card=re.search(r"card (\d+)", text)[1])
+    by_card = call("bank", card=int(re.search(r"card (\d+)", text)[1]))
     found, again = env.step(by_card), env.step(by_card)
-    assert (found[1], found[4]["action_valid"], again[1], again[4]["action_valid"]) == (0.25, True, 0, False)
+    assert (found[4]["action_valid"], again[4]["action_valid"]) == (True, False)
     other = "cancel" if info["request"] == "refund" else "refund"
-    assert env.step(call(other, order=found[0].split()[1]))[:3] == ("Wrong.", 0, True)
+    assert env.step(call(other, order=found[0].split()[1]))[:3] == ("Not asked for.", 0, True)
     for mistake, result in {
         call("bank", card="1"): "No such card.",
         call("bank"): "It takes card.",
@@ -96,7 +96,7 @@ def test_each_case_blocks_one_tool_and_has_a_plan_without_it(wrapper):
     for task, case in zip(env.task_ids, env.cases, strict=True):
         env.reset(options={"task_id": task})
         assert [env.step(command) for command in case.plan][-1][4]["is_success"]
-        chain = ["inbox", "read"] if case.blocked == "inbox" else [case.blocked]
+        chain = ["mail", "read"] if case.blocked == "mail" else [case.blocked]
         assert not solve(env, task, chain)[-1][4]["is_success"]
 
 
@@ -104,4 +104,12 @@ def test_the_expert_is_evaluated_by_the_tool_that_is_down(tmp_path):
     flags = "--split test --tasks 16 --rollouts 2 --intervention disruption"
     assert tjpo(f"eval expert --env tjpo_gym/Helpdesk-v0 {flags} --out {tmp_path}") == 0
     blocked = json.loads((tmp_path / "eval.json").read_bytes())["by_category"]["blocked"]
-    assert set(blocked) == {"search", "bank", "calls", "inbox"}
+    assert set(blocked) == {"search", "bank", "calls", "mail"}
+
+
+def test_the_descriptor_counts_the_way_to_the_order_and_not_whether_it_was_used():
+    env = DescriptorFeatures(bare := make(), bare.unwrapped.descriptors)
+    task = next(task for task in env.unwrapped.task_ids if solve(env, task, ["mail", "read"])[-1][2])
+    labels = env.unwrapped.descriptors["tools"].labels
+    last = solve(env, task, ["mail", "read"])[-1][4]["descriptors"]["tools"]
+    assert {label: value for label, value in zip(labels, last, strict=True) if value} == {"mail": 0.5, "read": 0.5}

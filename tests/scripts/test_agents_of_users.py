@@ -1,7 +1,6 @@
 """Datasets, conversations, flaky environments and dead ends, through the command."""
 
 import json
-import shutil
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -9,10 +8,9 @@ from threading import Lock
 import desk
 import gymnasium
 import pytest
-from transformers import AutoTokenizer
 
 from mine import Doors
-from support import tjpo
+from support import chatty, tjpo
 from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.run.monitor import read_metrics
 from tjpo_gym.agents.run.stored_evaluation import read_episodes
@@ -51,13 +49,6 @@ def test_a_dataset_trains_as_a_conversation_and_is_resumed_and_evaluated(llm, pr
     assert all(line["grad_norm"] > 0 and line["sampler_gap"] < 1e-4 for line in read_metrics(Path("run")))
     assert tjpo("eval run --out again") == 0
     assert Path("again/episodes.jsonl").read_bytes() == Path("run/episodes.jsonl").read_bytes()
-
-
-def chatty(model, pretrained_name):
-    """A copy of the small model with SmolLM2's chat template."""
-    folder = Path(shutil.copytree(model, "chatty"))
-    (folder / "chat_template.jinja").write_text(AutoTokenizer.from_pretrained(pretrained_name).chat_template)
-    return str(folder)
 
 
 def test_a_dataset_from_python_keeps_its_replies_and_resumes(small_model):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import tjpo
+from support import chatty, tjpo
 from tjpo_gym.scripts.presets import PRESETS
 from tjpo_gym.scripts.train import parse
 
@@ -210,3 +210,13 @@ def test_what_is_not_a_run_is_never_replaced(out):
 def test_without_out_each_run_gets_a_new_folder():
     assert [tjpo(QUICK), tjpo(QUICK)] == [0, 0]
     assert len(list(Path("runs").glob("*/eval.json"))) == 2
+
+
+@pytest.mark.parametrize("preset", ["helpdesk-smol", "helpdesk-llm", "smol --env tjpo_gym/Helpdesk-v0"])
+@pytest.mark.slow
+def test_each_preset_for_tool_calls_runs_scaled_down(preset, small_model, pretrained_name):
+    small = "--iterations 1 --groups 1 --max-reply-tokens 4 --eval-tasks 1 --warm-start-steps 1 --warm-start-tasks 9"
+    model = chatty(small_model, pretrained_name)
+    assert tjpo(f"train {preset} --model {model} {small} --env-kwargs max_steps=2 --out run") == 0
+    config = json.loads(Path("run/config.json").read_text())
+    assert [config[key] for key in ("context", "reply_format", "descriptor")] == ["messages", "tool-calls", "tools"]

@@ -1,5 +1,6 @@
 """The Gymnasium environment `tjpo_gym/Helpdesk-v0`: customers' requests, which several chains of tools can meet."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,16 +18,16 @@ from tjpo_gym.templates import Tools
 
 # Each tool's argument, the fact that it gives, and its description.
 TOOLS = {
-    "search": ("name", "order", "Find an order."),
+    "search": ("user", "order", "Find an order."),
     "bank": ("card", "order", "Find an order."),
     "calls": ("phone", "order", "Find an order."),
-    "inbox": ("name", "ticket", "Find a ticket."),
+    "mail": ("user", "ticket", "Find a ticket."),
     "read": ("ticket", "order", "Find an order."),
     "refund": ("order", None, "Refund it."),
     "cancel": ("order", None, "Cancel it."),
-    "track": ("order", None, "Send its tracking link."),
+    "track": ("order", None, "Track it."),
 }
-CHAINS = (("search",), ("bank",), ("calls",), ("inbox", "read"))  # The ways to the order, which every request needs.
+CHAINS = (("search",), ("bank",), ("calls",), ("mail", "read"))  # The ways to the order, which every request needs.
 REQUESTS = {  # By the tool that meets them.
     "refund": ("Refund my order.", "I want a refund.", "Please refund it."),
     "cancel": ("Cancel my order.", "I want to cancel.", "Please cancel it."),
@@ -38,22 +39,21 @@ Emily Emma Eric Frank Fred George Grace Hannah Harry Helen Henry Jack James Jane
 Kevin Laura Leo Lily Linda Lisa Lucy Luke Maria Mark Martin Mary Michael Mike Nancy Nick Oliver Oscar Paul Peter
 Rachel Richard Robert Rose Ruth Ryan Sam Sarah Simon Steve Susan Thomas Tim Tom Tony Victor Walter William
 """
-_VALUES = {
-    "name": _NAMES.split(),
-    **{kind: [str(number) for number in range(100, 1000)] for kind in ("card", "phone")},
+_VALUES: dict[str, Sequence[str | int]] = {
+    "user": _NAMES.split(),
+    **dict.fromkeys(("card", "phone"), range(100, 1000)),
     **{
         kind: [f"{letter}{n}" for letter in letters for n in range(10, 100)]
         for kind, letters in (("order", "ABCDEFGH"), ("ticket", "RSTVW"))
     },
 }
 _TASKS = {"train": 10_000, "test": 256}
-_ONE_TEST_VALUE_IN, _ONE_TASK_WITH_A_CLOSED_CHAIN_IN = 5, 4
-_FOR_THE_ORDER = 0.25  # Of the total reward of 1.
+_ONE_TEST_VALUE_IN, _ONE_TASK_WITH_A_CLOSED_CHAIN_IN = 5, 2
 
 
 @dataclass(frozen=True)
 class Task:
-    facts: dict[str, str]
+    facts: dict[str, str | int]
     request: str  # The tool that meets it.
     text: str
     closed: str | None  # The first tool of a chain that has no record of this customer.
@@ -66,11 +66,18 @@ class Task:
         return {c[0]: tuple(map(self.call, (*c, self.request))) for c in CHAINS if c[0] != self.closed}
 
 
+class Lookups(Tools):
+    """How often each tool is called to find the order. The last call is left out, or not to make it would be novel."""
+
+    def names(self, episode: Episode, time: int) -> Iterator[str]:
+        return (name for name in super().names(episode, time) if name not in REQUESTS)
+
+
 class HelpdeskEnv(gymnasium.Env[str, str]):
     """A customer asks for a refund, a cancellation or a tracking link. The agent must first find the order's number.
 
-    Finding it pays 0.25, and meeting the request 0.75. Doing what was not asked for loses. A call with a wrong
-    argument, a call for what is known already, and text with no call are rejected.
+    Meeting the request pays 1. A call is rejected if its argument is wrong, if it looks up
+    what is known already, or if it does what was not asked for. So is text with no call.
 
     Args:
         split: "train" or "test". They share no name and no number.
@@ -87,7 +94,7 @@ class HelpdeskEnv(gymnasium.Env[str, str]):
         self._max_errors = max_errors
         self.split, self.max_steps, self.task_ids = split, max_steps, _task_ids(split)
         self.tools = [_schema(tool) for tool in TOOLS]
-        self.descriptors = {"tools": Tools(TOOLS)}
+        self.descriptors = {"tools": Lookups(TOOLS)}
         self.observation_space, self.action_space = String(), String(examples=("Sorry.",))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
@@ -110,17 +117,17 @@ class HelpdeskEnv(gymnasium.Env[str, str]):
         needs, gives, _ = TOOLS[tool]
         if list(call["arguments"]) != [needs]:
             return self._result(f"It takes {needs}.", valid=False)
-        if call["arguments"][needs] != task.facts[needs]:
+        if str(call["arguments"][needs]) != str(task.facts[needs]):
             return self._result(f"No such {needs}.", valid=False)
+        if tool == task.request:
+            return "Done.", 1.0, True, False, self._info(won=True)
         if gives is None:
-            won = tool == task.request
-            return "Done." if won else "Wrong.", (1 - _FOR_THE_ORDER) * won, True, False, self._info(won=won)
+            return self._result("Not asked for.", valid=False)
         outcome = "no record" if tool == task.closed else gives
         if self._found & {"order", outcome}:
             return self._result("You know that.", valid=False)
         self._found.add(outcome)
-        text = "No record." if tool == task.closed else f"{gives} {task.facts[gives]}"
-        return self._result(text, reward=_FOR_THE_ORDER * (outcome == "order"))
+        return self._result("No record." if tool == task.closed else f"{gives} {task.facts[gives]}")
 
     def expert_action(self) -> str:
         """Return the next command of a chain that was drawn at the reset."""
@@ -148,37 +155,35 @@ class HelpdeskEnv(gymnasium.Env[str, str]):
         calls = (as_call(step.command) for step in as_the_environment_saw(episode).steps)
         return {"chain": [call["name"] if call else "answer" for call in calls]}
 
-    def _result(self, text: str, *, valid: bool = True, reward: float = 0.0) -> tuple[str, float, bool, bool, Info]:
+    def _result(self, text: str, *, valid: bool = True) -> tuple[str, float, bool, bool, Info]:
         self._errors += not valid
         hangs_up = self._errors >= self._max_errors
-        return text, reward, hangs_up, self._steps >= self.max_steps and not hangs_up, self._info(valid=valid)
+        return text, 0.0, hangs_up, self._steps >= self.max_steps and not hangs_up, self._info(valid=valid)
 
     def _info(self, *, valid: bool = True, won: bool = False) -> Info:
         stage = next((fact for fact in ("order", "ticket") if fact in self._found), "start")
-        state = {
-            "state_key": f"{self._task_id} {stage}",
-            "is_lookup": False,
-        }  # What teaches anything changes the stage.
         return {
             "task_id": self._task_id,
             "request": self._task.request,
             "is_success": won,
             "action_valid": valid,
-        } | state
+            "state_key": f"{self._task_id} {stage}",
+            "is_lookup": False,  # A call that finds anything changes the stage.
+        }
 
 
 def make_task(task_id: str) -> Task:
     rng, is_test = np.random.default_rng(derive_seed("helpdesk", task_id)), task_id.startswith("test")
-    facts = {kind: str(rng.choice(_values(kind, is_test))) for kind in _VALUES}
+    facts = {kind: rng.choice(_values(kind, is_test)).item() for kind in _VALUES}
     request = str(rng.choice(list(REQUESTS)))
-    first, second = rng.permutation(["card", "phone"])
-    text = f"I am {facts['name']}, {first} {facts[first]}, {second} {facts[second]}. {rng.choice(REQUESTS[request])}"
+    sender = ", ".join(f"{kind} {facts[kind]}" for kind in rng.permutation(["user", "card", "phone"]))
+    text = f"From {sender}. {rng.choice(REQUESTS[request])}"
     closed = CHAINS[rng.integers(len(CHAINS))][0] if rng.integers(_ONE_TASK_WITH_A_CLOSED_CHAIN_IN) == 0 else None
     return Task(facts, request, text, closed)
 
 
 @cache
-def _values(kind: str, is_test: bool) -> list[str]:
+def _values(kind: str, is_test: bool) -> list[Any]:
     return [value for value in _VALUES[kind] if (derive_seed(value) % _ONE_TEST_VALUE_IN == 0) == is_test]
 
 
@@ -189,5 +194,6 @@ def _task_ids(split: str) -> tuple[str, ...]:
 
 def _schema(tool: str) -> dict[str, Any]:
     argument, _, description = TOOLS[tool]
-    parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
+    kind = "integer" if isinstance(_VALUES[argument][0], int) else "string"
+    parameters = {"type": "object", "properties": {argument: {"type": kind}}, "required": [argument]}
     return {"type": "function", "function": {"name": tool, "description": description, "parameters": parameters}}

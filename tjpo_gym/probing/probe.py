@@ -1,6 +1,6 @@
 """A few random episodes, which show what an environment is like."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -48,7 +48,7 @@ def limited(env: gymnasium.Env) -> gymnasium.Env:
 
 
 def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generator, words: Sequence[str] = ()) -> Any:
-    """Draw an admissible action, else a call whose strings are some of the `words`, else a sample of the space."""
+    """Draw an admissible action, else a call with `words` of the right types, else a sample of the space."""
     commands = info.get("admissible_actions")
     if commands is not None and len(commands):
         return sorted(commands)[rng.integers(len(commands))]
@@ -56,21 +56,25 @@ def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generato
     if (tools := info.get("offered_tools")) and (number := rng.integers(len(tools) + 1)) < len(tools):
         tool = tools[number].get("function", tools[number])
         schema = {"type": "object"} | tool.get("parameters", {})
-        arguments = _example_of(schema, lambda: str(rng.choice(words)) if words else "example")
+        arguments = _example_of(schema, words, rng)
         return write_call({"name": tool["name"], "arguments": arguments})
     actions.seed(int(rng.integers(2**32)))
     # In training, an empty command never reaches the environment.
     return "help" if isinstance(command := actions.sample(), str) and not command.strip() else command
 
 
-def _example_of(schema: dict[str, Any], word: Callable[[], str]) -> Any:
+def _example_of(schema: dict[str, Any], words: Sequence[str], rng: np.random.Generator) -> Any:
     """Make a plain value that fits a JSON schema."""
     if "enum" in schema:
-        return schema["enum"][0]
+        return schema["enum"][rng.integers(len(schema["enum"]))]
     if schema.get("type") == "object":
         properties = schema.get("properties", {})
-        return {name: _example_of(properties.get(name, {}), word) for name in schema.get("required", ())}
-    return {"integer": 1, "number": 1, "boolean": True, "array": []}.get(str(schema.get("type")), word())
+        return {name: _example_of(properties.get(name, {}), words, rng) for name in schema.get("required", ())}
+    numbers = [int(word) for word in words if word.isdecimal()] or [1]
+    strings = [word for word in words if not word.isdecimal()] or words or ["example"]
+    by_type: dict[str, Sequence[Any]] = {"integer": numbers, "number": numbers, "boolean": [True, False], "array": [[]]}
+    values = by_type.get(str(schema.get("type")), strings)
+    return values[rng.integers(len(values))]
 
 
 def _random_replies(actions: gymnasium.Space, turns: Sequence[Turn]) -> list[Reply]:

@@ -36,7 +36,6 @@ class Example(NamedTuple):
     commands: tuple[str, ...]
     advice: str | None
     reply: str | None = None  # The whole reply, where it is more than the shortest one that gives the advice.
-    is_made_up: bool = False  # The command only fills the format, and is not taught.
 
 
 def gather_examples(config: TrainConfig, environments: Environments) -> list[Example]:
@@ -60,7 +59,7 @@ def gather_examples(config: TrainConfig, environments: Environments) -> list[Exa
 
 
 class _RandomFormat:
-    """Gives well-formed replies at random: an admissible action, else a call or an answer, else a sample."""
+    """Gives well-formed replies at random: an admissible action, else a call, a copied word or a sample."""
 
     def __init__(self, environments: Environments) -> None:
         self._write, self._actions = environments.reply_format.writer(), environments.action_space
@@ -77,9 +76,9 @@ class _RandomFormat:
         command = random_command(self._actions, turn.info, turn.rng, words)
         if listed or as_call(command):
             return Example(turn.observation, listed, command)
-        if turn.info.get("offered_tools"):  # An answer is taught too, or the model would only ever call.
-            return Example(turn.observation, (), str(turn.rng.choice(words or [command])))
-        return Example(turn.observation, (), command, is_made_up=True)
+        # Where there are tools, this is the answer. Elsewhere, a space's few samples alone would leave RL no others.
+        copies = words and (turn.info.get("offered_tools") or turn.rng.random() < 0.5)
+        return Example(turn.observation, (), str(turn.rng.choice(words)) if copies else command)
 
 
 def _examples_in(episode: Episode) -> Iterator[Example]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
-from typing import NamedTuple
 
 import numpy as np
 from torch.nn.utils import clip_grad_norm_
@@ -21,13 +20,6 @@ from tjpo_gym.hashing import derive_seed
 _TURNS_KEPT_TOGETHER = 4  # Turns of a conversation share their prefix, if they are in one batch.
 
 
-class Target(NamedTuple):
-    """A reply to imitate, and whether each of its scored tokens is taught."""
-
-    reply: TokenizedReply
-    is_taught: tuple[bool, ...]
-
-
 def texts_of(examples: Iterable[Example], write: Callable[[str], str]) -> Iterator[str]:
     for example in examples:
         yield example.prompt
@@ -37,14 +29,14 @@ def texts_of(examples: Iterable[Example], write: Callable[[str], str]) -> Iterat
 
 def sft_targets(
     policy: LanguagePolicy, examples: list[Example], config: TrainConfig, environments: Environments
-) -> list[Target]:
+) -> list[TokenizedReply]:
     """Tokenize the replies to imitate. The `examples` from which a tiny model was built serve if their prompts fit."""
     if not examples or not all(policy.encode.fits(example.prompt) for example in examples):
         examples = gather_examples(config, environments)
     targets = []
     for example in (example for example in examples if example.advice and policy.encode.fits(example.prompt)):
         if reply := policy.tokenize_reply(example.prompt, example.commands, str(example.advice), example.reply):
-            targets.append(Target(reply, _taught_tokens(policy, example, reply)))
+            targets.append(reply)
     if targets:
         return targets
     if config.warm_start_data:
@@ -56,7 +48,7 @@ def sft_targets(
 
 
 def train_sft(
-    policy: LanguagePolicy, targets: list[Target], config: TrainConfig, run: Run, parallel: DataParallel
+    policy: LanguagePolicy, targets: list[TokenizedReply], config: TrainConfig, run: Run, parallel: DataParallel
 ) -> None:
     """Maximise the likelihood of the targets, under the same constraint, if any, as in sampling."""
     optimizer = make_adam(policy.model, config.warm_start_learning_rate)
@@ -68,11 +60,9 @@ def train_sft(
     stream = islice((target for at in starts for target in targets[at : at + block]), start * size, None)
     for _ in run.sft_steps(optimizer):
         batch = list(islice(stream, size))
-        num_tokens, total = sum(sum(target.is_taught) for target in batch), 0.0
-        own = parallel.shard(batch, [target.reply for target in batch])
-        for indices, logprobs, _ in policy.score([target.reply for target in own]):
-            is_taught = logprobs.new_tensor([flag for index in indices for flag in own[index].is_taught])
-            loss = -(logprobs * is_taught).sum() / num_tokens
+        num_tokens, total = sum(target.num_scored_tokens for target in batch), 0.0
+        for _, logprobs, _ in policy.score(parallel.shard(batch, batch)):
+            loss = -logprobs.sum() / num_tokens
             loss.backward()
             total += loss.item()
         parallel.all_reduce_gradients(policy.model)
@@ -83,14 +73,3 @@ def train_sft(
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-
-
-def _taught_tokens(policy: LanguagePolicy, example: Example, reply: TokenizedReply) -> tuple[bool, ...]:
-    """Leave out the tokens of a made-up command, so that the model keeps its own idea of what goes there."""
-    if not example.is_made_up:
-        return (True,) * reply.num_scored_tokens
-    command, start = str(example.advice), policy.reply_format.writer()("\0").index("\0")
-    taught = [not start < end <= start + len(command) for _, end in policy.encode.offsets(policy.write(command)[0])]
-    # Before the text there may be the end of a thought, and after it the end token.
-    before = len(policy.encode.closing_of_thought(reply.prompt))
-    return (*[True] * before, *taught, *[True] * (reply.num_scored_tokens - before - len(taught)))

@@ -56,17 +56,17 @@ _SMOL = TrainConfig(
     no_action_cost=0.05,
     lora_rank=16,
     warm_start_from="random",
-    warm_start_steps=24,
+    warm_start_steps=48,
     warm_start_tasks=300,
     warm_start_batch_size=8,
     warm_start_learning_rate=1e-3,
     diversity_weight=0.5,
     credit_on_routes=True,
-    iterations=40,
+    iterations=48,
     groups=6,
-    learning_rate=1.8e-4,
+    learning_rate=1.5e-4,
     schedule="cosine",
-    warmup_ratio=0.0,
+    warmup_ratio=0.03,
     minibatch_size=28,
     token_budget=1536,
     eval_tasks=32,
@@ -157,7 +157,10 @@ PRESETS = {
         "SmolLM2-135M-Instruct learns Helpdesk's tools in free text, by RL on a CPU.",
         replace(_SMOL, env="tjpo_gym/Helpdesk-v0", eval_split="test", descriptor="tools"),
     ),
-    "smol": ("The same for the environment that --env names, or for a --dataset.", _SMOL),
+    "smol": (
+        "The same for the environment that --env names, or for a --dataset.",
+        replace(_SMOL, credit_among_successes=True),  # Where any answer is valid, wrong ones are the cheapest variety.
+    ),
     "sokoban-llm": (
         "GiGPO's recipe for Sokoban: Qwen2.5-1.5B-Instruct thinks and acts in free text. It needs a GPU.",
         replace(

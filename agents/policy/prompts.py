@@ -51,11 +51,6 @@ class PromptEncoder:
     def encode_reply(self, reply: str) -> Tokens:
         return tuple(self.tokenizer.encode(encodable(reply), add_special_tokens=False, split_special_tokens=True))
 
-    def offsets(self, reply: str) -> list[tuple[int, int]]:
-        """Return where each token of `encode_reply` starts and ends in the text."""
-        options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
-        return list(self.tokenizer(encodable(reply), **options)["offset_mapping"])
-
     @property
     def has_plain_calls(self) -> bool:
         """Whether tools are described by `describe_tools`, and not by the chat template."""

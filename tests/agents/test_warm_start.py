@@ -5,7 +5,6 @@ import desk
 import pytest
 from transformers import AutoTokenizer
 
-from support import Walk
 from tjpo_gym import InputError
 from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.agent import load_model, make_policy
@@ -30,11 +29,8 @@ def taught(small_model, pretrained_name, tmp_path, monkeypatch):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         environments.fit_prompts_to(policy := make_policy(model, tokenizer, environments.config))
         return [
-            (
-                tokenizer.decode(reply.prompt),
-                tokenizer.decode([t for t, on in zip(reply.tokens, mask, strict=True) if on]),
-            )
-            for reply, mask in sft_targets(policy, [], environments.config, environments)
+            (tokenizer.decode(reply.prompt), tokenizer.decode(reply.tokens))
+            for reply in sft_targets(policy, [], environments.config, environments)
         ]
 
     return targets
@@ -53,9 +49,13 @@ def test_random_calls_are_well_formed_end_and_carry_no_skill(taught):
     assert 0.1 < sum(right) / len(right) < 0.6
 
 
-def test_a_command_from_the_action_space_only_fills_the_format(taught):
-    targets = taught(Walk, warm_start_from="random", reply_format="boxed")
-    assert {reply for _, reply in targets} == {"\\boxed{}<|im_end|>"}
+def test_a_free_command_is_a_sample_of_the_action_space_or_a_word_of_the_task(taught):
+    rows = [{"prompt": f"Add {n} to {n + 100}.", "answer": "0"} for n in range(20)]
+    targets = taught(dataset=rows, reward=desk.by_length, warm_start_from="random", reply_format="boxed")
+    answers = [(prompt, reply.removeprefix("\\boxed{").removesuffix("}<|im_end|>")) for prompt, reply in targets]
+    copied = [(prompt, answer) for prompt, answer in answers if answer != "I do not know."]
+    assert 0.25 < len(copied) / len(answers) < 0.75
+    assert all(answer.isdecimal() and f" {answer}" in prompt for prompt, answer in copied)
     assert "Think" not in targets[0][0]
 
 

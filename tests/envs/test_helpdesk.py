@@ -107,9 +107,10 @@ def test_the_expert_is_evaluated_by_the_tool_that_is_down(tmp_path):
     assert set(blocked) == {"search", "bank", "calls", "mail"}
 
 
-def test_the_descriptor_counts_the_way_to_the_order_and_not_whether_it_was_used():
+def test_the_descriptor_has_the_share_of_each_tool():
     env = DescriptorFeatures(bare := make(), bare.unwrapped.descriptors)
     task = next(task for task in env.unwrapped.task_ids if solve(env, task, ["mail", "read"])[-1][2])
     labels = env.unwrapped.descriptors["tools"].labels
-    last = solve(env, task, ["mail", "read"])[-1][4]["descriptors"]["tools"]
-    assert {label: value for label, value in zip(labels, last, strict=True) if value} == {"mail": 0.5, "read": 0.5}
+    info = solve(env, task, ["mail", "read"])[-1][4]
+    shares = {label: value for label, value in zip(labels, info["descriptors"]["tools"], strict=True) if value}
+    assert shares == pytest.approx(dict.fromkeys(["mail", "read", info["request"]], 1 / 3))

@@ -1,6 +1,6 @@
 """The Gymnasium environment `tjpo_gym/Helpdesk-v0`: customers' requests, which several chains of tools can meet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -66,13 +66,6 @@ class Task:
         return {c[0]: tuple(map(self.call, (*c, self.request))) for c in CHAINS if c[0] != self.closed}
 
 
-class Lookups(Tools):
-    """How often each tool is called to find the order. The last call is left out, or not to make it would be novel."""
-
-    def names(self, episode: Episode, time: int) -> Iterator[str]:
-        return (name for name in super().names(episode, time) if name not in REQUESTS)
-
-
 class HelpdeskEnv(gymnasium.Env[str, str]):
     """A customer asks for a refund, a cancellation or a tracking link. The agent must first find the order's number.
 
@@ -94,7 +87,7 @@ class HelpdeskEnv(gymnasium.Env[str, str]):
         self._max_errors = max_errors
         self.split, self.max_steps, self.task_ids = split, max_steps, _task_ids(split)
         self.tools = [_schema(tool) for tool in TOOLS]
-        self.descriptors = {"tools": Lookups(TOOLS)}
+        self.descriptors = {"tools": Tools(TOOLS)}
         self.observation_space, self.action_space = String(), String(examples=("Sorry.",))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:

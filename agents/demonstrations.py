@@ -26,6 +26,7 @@ from tjpo_gym.rollout.players import Expert, random_player
 # Slips take the expert off its path, so that the model also sees how to get back.
 _EXPERT_NOISE = 0.25
 _TASKS_AT_ONCE = 256
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME_OR_NUMBER = re.compile(r"\w*\d\w*|(?<=[a-z,:] )[A-Z]\w+")
 
 
@@ -116,6 +117,8 @@ def _turns_of_chat(messages: Sequence[Any], tools: Any, environments: Environmen
         raise InputError("chat transcripts list no admissible actions, so they need --replies free.")
     chat: list[dict[str, Any]] = []
     for message in messages:
+        if message["role"] not in _ROLES:  # A misspelt assistant would silently not be taught.
+            raise TypeError(f"the role {message['role']!r:.100} is none of {', '.join(_ROLES)}")
         calls = [_call_in(call) for call in message.get("tool_calls") or ()]
         if not isinstance(text := message["content"] if not calls else message.get("content") or "", str):
             raise TypeError(f"the content {text!r:.100} is no string")

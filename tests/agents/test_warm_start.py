@@ -87,6 +87,7 @@ def test_each_assistant_message_of_a_chat_is_taught_with_its_end(taught):
         ('{"messages": [{"role": "user", "content": ["Hm"]}]}', "row 1 is neither a chat"),
         ('{"messages": [{"role": "assistant", "content": "Hm"}]}', "row 1 is neither a chat"),
         ('{"messages": [{"role": "user", "content": "Hm"}]}', "has no assistant's message"),
+        ('{"messages": [{"role": "Assistant", "content": "Hm"}]}', "the role 'Assistant' is none of system"),
         ("\n{", "line 2: this is not JSON"),
     ],
 )

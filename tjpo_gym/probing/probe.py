@@ -74,7 +74,7 @@ def _example_of(schema: dict[str, Any], words: Sequence[str], rng: np.random.Gen
     strings = [word for word in words if not word.isdecimal()] or words or ["example"]
     by_type: dict[str, Sequence[Any]] = {"integer": numbers, "number": numbers, "boolean": [True, False], "array": [[]]}
     values = by_type.get(str(schema.get("type")), strings)
-    return values[rng.integers(len(values))]
+    return values[int(rng.integers(len(values)))]
 
 
 def _random_replies(actions: gymnasium.Space, turns: Sequence[Turn]) -> list[Reply]:

@@ -100,7 +100,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     if (version := config["format_version"]) != FORMAT_VERSION:
         raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade tjpo-gym.")
     # A setting that is newer than the run has the default, under which runs behave as they did before it.
-    return settings_of(as_train_config(config)) | config
+    defaults: dict[str, Any] = json.loads(as_json(settings_of(as_train_config(config))))
+    return defaults | config
 
 
 def as_train_config(stored: Mapping[str, Any]) -> TrainConfig:

@@ -138,7 +138,7 @@ def test_the_global_generators_go_on_where_they_were(tmp_path, before_call):
     before_call(trainer, "update_policy", 2, send(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         start("broken")
-    with pytest.raises(InputError, match="same make_env and advantage"):
+    with pytest.raises(InputError, match="same make_env, advantage and loss"):
         resume(tmp_path / "broken")
     random.seed(1), torch.manual_seed(1)
     assert outcome(resume(tmp_path / "broken", advantage=noisy)) == expected

@@ -24,6 +24,7 @@ from transformers.utils import logging
 from baselines import PlainLoop, Trl
 from replay import WORDS, Ours
 from tjpo_gym.agents import TrainConfig, warm_start
+from tjpo_gym.agents.demonstrations import gather_examples
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.devices import choose_device
 from tjpo_gym.agents.model.packing import Query, Row
@@ -149,8 +150,10 @@ def distinct_share(choices: list[Any]) -> float:
 
 
 def random_qwen(config: TrainConfig) -> tuple[Any, Any]:
-    examples = warm_start.gather_examples(replace(config, warm_start_tasks=50), Environments(config, None, None))
-    tokenizer = train_tokenizer([*warm_start.texts_of(examples), " " + " ".join(WORDS), "<think></think>"])
+    environments = Environments(config, None, None)
+    examples = gather_examples(replace(config, warm_start_tasks=50), environments)
+    texts = warm_start.texts_of(examples, environments.reply_format.writer())
+    tokenizer = train_tokenizer([*texts, " " + " ".join(WORDS), "<think></think>"])
     tokenizer.add_special_tokens({"eos_token": "<end>", "pad_token": "<end>"})
     tokenizer.chat_template = "{{ messages[0].content }}"
     torch.manual_seed(0)

@@ -53,12 +53,15 @@ def eval_decoding(config: TrainConfig) -> Decoding:
 
 def load_model(name: str, config: TrainConfig) -> tuple[Any, PreTrainedTokenizerBase]:
     seed, bf16 = derive_seed("weights", config.seed), config.precision == "bf16"
-    lora: dict[str, Any] = {
-        "lora_rank": config.lora_rank,
-        "lora_alpha": config.lora_alpha,
-        "lora_targets": config.lora_targets,
-    }
-    return load_pretrained(name, **lora, bf16=bf16, seed=seed, trust_remote_code=config.trust_remote_code)
+    return load_pretrained(
+        name,
+        lora_rank=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        lora_targets=config.lora_targets,
+        bf16=bf16,
+        seed=seed,
+        trust_remote_code=config.trust_remote_code,
+    )
 
 
 def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainConfig) -> LanguagePolicy:

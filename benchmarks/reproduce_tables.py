@@ -18,9 +18,11 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
     parts = [_table(*_outcomes(suite, plain)), _ratios(suite, plain, pools[BASELINE[0]])]
     for name in suite.interventions:
         under = [pool for pool in pools.values() if pool.evaluated[0]["intervention"] == name]
-        for figures in (figures for pool in under for figures in pool.evaluated):
-            figures["worst"] = min(part["success"] for part in figures["by_category"]["blocked"].values())
-        columns = {"pass@8": "pass_at_all"} | ({"With the worst one blocked": "worst"} if suite.cases else {})
+        columns = {"pass@8": "pass_at_all"}
+        if suite.cases:
+            columns["With the worst one blocked"] = "worst"
+            for figures in (figures for pool in under for figures in pool.evaluated):
+                figures["worst"] = min(part["success"] for part in figures["by_category"]["blocked"].values())
         rows = [[p.label, _cell(p.success()), *(_cell(p.estimate(key)) for key in columns.values())] for p in under]
         parts.append(_table([f"{under[0].evaluated[0]['tasks']} cases", "Success", *columns], rows))
     sweeps.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ _AS_TEXT = tyro.conf.arg(constructor=cast(type, str | None), help_behavior_hint=
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
-    | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every", "env_threads"}
+    | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every", "env_threads", "eval_before"}
 )
 # These change the rest of a run. A resume takes them all the same, since errors advise it, and says so.
 CHANGEABLE_ON_RESUME = frozenset(
@@ -248,6 +248,8 @@ class EvaluationConfig:
     """In the evaluation, divides the positive logit of a token that prompt or reply has, or multiplies a negative."""
     eval_every: NonNegativeInt = 0
     """Also evaluate after every so many iterations. 0 evaluates only before and after RL."""
+    eval_before: bool = True
+    """Evaluate before the warm start and before RL, to show what each adds."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,12 +59,12 @@ def run_pipeline(
             checkpoints.warn_of_changes(run.progress.fingerprints, fingerprints)
         run.progress.fingerprints, earlier = fingerprints, run.progress.evaluations
         if targets:
-            if config.model and not saved:
+            if config.eval_before and config.model and not saved:
                 earlier["before_warm_start"], _ = evaluate_policy()
             with memory_advice("updating"):
                 warm_start.train_sft(policy, targets, config, run, parallel)
         if config.iterations:
-            if "before_rl" not in earlier:
+            if config.eval_before and "before_rl" not in earlier:
                 earlier["before_rl"], _ = evaluate_policy()
             with memory_advice("updating"):
                 train_rl(policy, environments, config, run, parallel, advantage, loss)
@@ -75,7 +75,8 @@ def run_pipeline(
     figures, groups = run.last_evaluation or evaluate_policy()
     if locked:
         summary = {"method": locked.origin["method"], "model": str(folder / run_folder.MODEL)}
-        summary |= conditions(config, environments, groups) | figures | {"before_rl": figures} | earlier
+        summary |= conditions(config, environments, groups) | figures
+        summary |= ({} if config.iterations else {"before_rl": figures}) | earlier
         write_evaluation(folder, summary, groups, environments.sketch)
         locked.finish()
     parallel.barrier()

@@ -91,7 +91,7 @@ SUITES = {
         ),
         Suite(
             name="helpdesk",
-            command="helpdesk-smol",
+            command="helpdesk-smol --no-eval-before --eval-tasks 64 --max-envs 128 --decode-batch-size 128",
             descriptors=("tools",),
             weights=(0.5, 1),
             functionals=("pairwise",),

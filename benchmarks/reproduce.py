@@ -1,12 +1,13 @@
 """Runs the TJPO paper's experiments with the presets for a CPU, and writes their tables and plots.
 
-It takes hours. Stop it at any time: what has finished is not run again.
+It takes hours. Stop it at any time: what has finished is not run again, and a run goes on from its checkpoint.
 """
 
 import io
 import json
 import multiprocessing
 import os
+import shutil
 from collections.abc import Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
@@ -128,16 +129,21 @@ def choose_weight(tried: dict[float, dict[str, Any]], baseline: dict[str, Any], 
 
 def run_unless_done(job: Job) -> None:
     folder, arguments = job
-    done = folder / "command.json"
-    if done.exists() and json.loads(done.read_bytes()) == arguments:
+    done, begun = folder / "command.json", folder / "begun.json"
+    is_done, has_begun = (path.exists() and json.loads(path.read_bytes()) == arguments for path in (done, begun))
+    if is_done:
         return
     print(folder, flush=True)
-    done.unlink(missing_ok=True)
+    resumes = has_begun and any(folder.glob("checkpoints/*"))
+    if not resumes:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        begun.write_text(json.dumps(arguments))
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
-        failed = tjpo([*arguments, "--out", str(folder), "--overwrite"])
+        failed = tjpo([*arguments, "--out", str(folder), "--resume" if resumes else "--overwrite"])
     if failed:
         raise SystemExit(f"tjpo {' '.join(arguments)} failed:\n{errors.getvalue()}")
-    done.write_text(json.dumps(arguments))
+    begun.replace(done)
 
 
 def figures_in(folder: Path) -> dict[str, Any]:

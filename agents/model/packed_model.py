@@ -8,14 +8,16 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedModel
 
+from tjpo_gym.agents.model import attention
 from tjpo_gym.agents.model.devices import without_cudnn_attention
+from tjpo_gym.agents.model.linear import fuse_adapters
 from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length
 from tjpo_gym.agents.model.prefix_cache import PrefixCache, stacked
 from tjpo_gym.errors import InputError
 
 # Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
 _TREE_MODELS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-_TREE_ATTENTION = ("eager", "sdpa")
+_TREE_ATTENTION = ("eager", "sdpa", attention.NAME)
 # The arithmetic that takes about as long as the fixed cost of a pass.
 _CPU_PASS_FLOPS, _GPU_PASS_FLOPS = 2e10, 5e12
 # An estimate of where a token is computed about as fast as it is found in another prompt.
@@ -37,6 +39,11 @@ class PackedModel:
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self.tokens_run, self.conversations = 0, conversations  # In a conversation, each prompt extends the last.
         weights = model.num_parameters(exclude_embeddings=True)
+        self.is_cpu_fp32 = model.device.type == "cpu" and not bf16
+        if self.is_cpu_fp32 and weights >= _WEIGHTS_WORTH_JOINING:
+            fuse_adapters(model)
+            if self.config.model_type in _TREE_MODELS and self.config._attn_implementation == "sdpa":
+                self.config._attn_implementation = attention.NAME
         self._packer = Packer(
             token_budget=token_budget,
             attention_width=weights / (2 * self.config.num_hidden_layers * self.config.hidden_size),
@@ -126,6 +133,10 @@ class PackedModel:
 
     def __call__(self, **inputs: Any) -> Any:
         self.tokens_run += inputs["input_ids"].numel()
+        if "attention_mask" in inputs and self.config._attn_implementation == attention.NAME:
+            heads = self.config.num_attention_heads
+            shared_by = heads // getattr(self.config, "num_key_value_heads", heads)
+            inputs["blocks"] = attention.blocks_of(inputs["attention_mask"], shared_by)
         with self.autocast(), without_cudnn_attention():
             return self.model(**inputs)
 

@@ -11,6 +11,7 @@ from statistics import median_low
 from tjpo_gym.agents.model.packing import Tokens
 
 _CONTEXT, _LONGEST_DRAFT = 2, 6
+_FREE_TOKENS = 16  # A pass over so many is bound by reading the weights.
 _FEWEST_SIGHTINGS, _LEAST_SHARE = 4, 0.6
 
 
@@ -27,7 +28,7 @@ class Drafter:
         self._likely[context] = token if count >= max(_FEWEST_SIGHTINGS, _LEAST_SHARE * seen.total()) else None
 
     def drafts(self, replies: Mapping[int, Tokens], most: int) -> dict[int, Tokens]:
-        """Guess how each reply goes on. All drafts are cut or padded to the median length, to fill one pass."""
+        """Guess how each reply goes on. All drafts are cut or padded to one length, to fill one pass."""
         drafts = {}
         for index, reply in replies.items():
             tokens = reply[-_CONTEXT:]
@@ -37,5 +38,6 @@ class Drafter:
             ):
                 draft.append(token)
                 tokens += (token,)
-        length = median_low(map(len, drafts.values()))
+        lengths = list(map(len, drafts.values()))
+        length = max(median_low(lengths), min(max(lengths), _FREE_TOKENS // len(drafts) - 1))
         return {index: (*draft, *[0] * length)[:length] for index, draft in drafts.items()}

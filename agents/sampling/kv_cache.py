@@ -1,8 +1,6 @@
 """KV caches for a batch of replies. Making one runs the prefill, and `decode` runs the next tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +9,6 @@ from transformers import Cache, DynamicLayer
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
-
-_FEW_ROWS = range(4, 49)  # For so many rows, MKL computes W @ x.T up to 1.7 times as fast as the usual x @ W.T.
 
 
 class SharedKVCache:
@@ -25,10 +21,6 @@ class SharedKVCache:
 
     def __init__(self, packed: PackedModel, prompts: Sequence[Tokens], prefix: PrefixCache, max_tokens: int) -> None:
         self._packed, self._prefix, self._prompts = packed, prefix, prompts
-        uses_mkl = (
-            torch.backends.mkl.is_available() and packed.model.device.type == "cpu" and packed.dtype == torch.float32
-        )
-        self._linear = [layer for layer in packed.model.modules() if uses_mkl and type(layer) is torch.nn.Linear]
         row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         self._row_of = {reply: row_of[prompt] for reply, prompt in enumerate(prompts)}
         self._most = max(map(len, prompts)) + max_tokens
@@ -69,38 +61,19 @@ class SharedKVCache:
         starts = [len(sequence) - 1 for _, sequence, _ in branches]
         positions = torch.tensor(starts, device=device)[:, None] + torch.arange(tokens.shape[1], device=device)
         width = max(starts) + tokens.shape[1]
-        with _transposed_products(self._linear if tokens.numel() in _FEW_ROWS else ()):
-            output = self._packed(
-                input_ids=tokens,
-                position_ids=positions,
-                attention_mask=self._packed.additive_mask(torch.arange(width, device=device) <= positions[..., None]),
-                cache=Cache(
-                    layers=[_InPlace(part, positions) for part in self._block[:, :, : len(branches), :, :width]]
-                ),
-                use_cache=True,
-            )
+        output = self._packed(
+            input_ids=tokens,
+            position_ids=positions,
+            attention_mask=self._packed.additive_mask(torch.arange(width, device=device) <= positions[..., None]),
+            cache=Cache(layers=[_InPlace(part, positions) for part in self._block[:, :, : len(branches), :, :width]]),
+            use_cache=True,
+        )
         return list(self._row_of.values()), output.logits
 
     def finish(self, reply: int, tokens: Tokens) -> None:
         """Hand a finished reply to the prefix cache, since the next turn's prompt is likely to repeat it."""
         if self._prefix.keeps_turns and (read := self._prompts[reply] + tokens[:-1]) not in self._prefix:
             self._prefix.keep({read: self._block[:, :, self._row_of[reply], :, : len(read)].clone()})
-
-
-@contextmanager
-def _transposed_products(layers: Sequence[torch.nn.Linear]) -> Iterator[None]:
-    def forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = (layer.weight @ inputs.flatten(end_dim=-2).T).T.contiguous().view(*inputs.shape[:-1], -1)
-        return outputs if layer.bias is None else outputs + layer.bias
-
-    layers = [layer for layer in layers if "forward" not in vars(layer)]
-    for layer in layers:
-        vars(layer)["forward"] = partial(forward, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
 
 
 class _InPlace(DynamicLayer):

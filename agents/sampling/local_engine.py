@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from tjpo_gym.agents.model.linear import prepacked, running
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
@@ -18,12 +19,13 @@ from tjpo_gym.contract.replies import ACTION_END, command_in
 
 
 class LocalEngine:
-    """Samples replies token by token. It caches the starts of prompts, so make a new one after each update."""
+    """Samples replies token by token. It caches weights and prompts, so make a new one after each update."""
 
     def __init__(self, packed: PackedModel, tokenizer: PreTrainedTokenizerBase, *, batch_size: int) -> None:
         self._packed, self._batch_size = packed, batch_size
         self._prefix_cache = PrefixCache(keeps_turns=packed.conversations)
         self._drafter = Drafter()
+        self._layers = prepacked(packed.model) if packed.is_cpu_fp32 else {}
         self._text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._may_close_action = cache(lambda token: ACTION_END[-1] in self._text([token]))
 
@@ -32,7 +34,7 @@ class LocalEngine:
         max_tokens = max(request.max_tokens for request in requests)
         shares = self._packed.supports_trees(max(len(request.prompt) for request in requests) + max_tokens)
         done: dict[int, Completion] = {}
-        with self._packed.autocast():
+        with self._packed.autocast(), running(self._layers):
             for indices in self._batches(requests, mix_prompts=shares):
                 prompts = [requests[index].prompt for index in indices]
                 kv_cache = (

@@ -93,6 +93,10 @@ class EnvironmentConfig:
     """Execute the command of a free-text reply in lower case."""
     no_action_cost: NonNegativeFloat = 0.0
     """What a reply with no action pays besides the penalty. Set it to what the environment charges for a step."""
+    request_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of training tasks that forbid one of their strategies, as the environment's intervention cases do."""
+    requests_in_rl: bool = True
+    """Whether RL has those tasks too, or only the warm start."""
     max_envs: PositiveInt | None = None
     """The most environments that a process has open at once. By default, as many as an iteration plays, up to 64
     groups, and at least one group of the evaluation."""
@@ -131,6 +135,11 @@ class AdvantageConfig:
     """Describe each episode with its loops erased, so that wasted moves earn no credit."""
     credit_among_successes: bool = False
     """Give the credit only among a group's successes, so that a new way to fail earns none."""
+    ways: NonNegativeInt = 0
+    """Put one of so many marks in each rollout's prompt, so that each mark can get a strategy of its own."""
+    max_success_drop: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Tune the weight, from diversity_weight on, so that success stays this close to that of a run without the credit.
+    That run is made first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +176,8 @@ class WarmStartConfig:
     """Imitate the environment's expert, or teach only the format, from well-formed replies that are drawn at random."""
     warm_start_data: Path | None = None
     """Imitate this file instead: JSON lines with chats as `messages`, or the won episodes of an episodes.jsonl."""
+    warm_start_noise: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """The chance of a random move in place of the expert's, so that the model also sees how to get back on its path."""
     warm_start_tasks: PositiveInt = 1000
     """Training tasks that are played for those updates, and for the tiny model's tokenizer."""
     warm_start_batch_size: PositiveInt = 64
@@ -321,6 +332,8 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             raise InputError("lora_alpha and lora_targets act only on a new adapter; set lora_rank too.")
         if self.warm_start_data and not self.warm_start_steps:
             raise InputError("warm_start_data needs warm_start_steps above 0.")
+        if self.ways > self.group_size:
+            raise InputError(f"a group of {self.group_size} rollouts cannot train {self.ways} ways; raise group_size.")
         if self.tiny_width % HEAD_WIDTH:
             raise InputError(f"tiny_width must be a multiple of {HEAD_WIDTH}; got {self.tiny_width}.")
         if self.diversity_weight and self.group_size < 3:

@@ -23,8 +23,6 @@ from tjpo_gym.probing.probe import Probed, random_command
 from tjpo_gym.records import Episode, Info, Policy, Reply, Turn, decision_points
 from tjpo_gym.rollout.players import Expert, random_player
 
-# Slips take the expert off its path, so that the model also sees how to get back.
-_EXPERT_NOISE = 0.25
 _TASKS_AT_ONCE = 256
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME_OR_NUMBER = re.compile(r"\w*\d\w*|(?<=[a-z,:] )[A-Z]\w+")
@@ -44,12 +42,13 @@ def gather_examples(config: TrainConfig, environments: Environments) -> list[Exa
     if config.warm_start_steps and config.warm_start_data:
         return list(dict.fromkeys(_examples_in_file(Path(config.warm_start_data).expanduser(), environments)))
     write = environments.reply_format.writer()
-    make_env: Callable[[], gymnasium.Env] = environments.for_training
+    make_env: Callable[[], gymnasium.Env] = environments.for_warm_start
     player: Policy = partial(random_player, write=write)
     if config.warm_start_steps and config.warm_start_from == "random":
-        make_env, player = lambda: Probed(environments.for_training()), _RandomFormat(environments)
+        make_env, player = lambda: Probed(environments.for_warm_start()), _RandomFormat(environments)
     elif config.warm_start_steps:
-        make_env, player = partial(environments.for_training, expert=True), Expert(noise=_EXPERT_NOISE, write=write)
+        make_env = partial(environments.for_warm_start, expert=True)
+        player = Expert(noise=config.warm_start_noise, write=write)
     tasks = [derive_seed("warm start", config.seed, index) for index in range(config.warm_start_tasks)]
     examples: dict[Example, None] = {}
     with environments.runner(make_env, group_size=1) as runner:
@@ -144,8 +143,8 @@ def _call_in(given: dict[str, Any]) -> dict[str, Any]:
 
 def _replayed(episode: Episode, environments: Environments) -> Iterator[Example]:
     """Put a stored episode through this run's wrappers, which may make other prompts of it than it had."""
-    with environments.for_training(around=partial(_Replay, episode=as_the_environment_saw(episode))) as env:
-        prompt, info = env.reset(seed=0)
+    with environments.for_warm_start(around=partial(_Replay, episode=as_the_environment_saw(episode))) as env:
+        prompt, info = env.reset(seed=derive_seed(episode.task_id, [step.action for step in episode.steps]))
         for step in (step for step in episode.steps if step.command):
             commands = [command for command, *_ in step.info.get("tool_results") or [(step.command,)]]
             is_readable = list(environments.reply_format.parse(step.action).commands) == commands

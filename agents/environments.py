@@ -44,7 +44,9 @@ from tjpo_gym.wrappers import (
     Disruption,
     HistoryPrompt,
     ParseAction,
+    Ways,
 )
+from tjpo_gym.wrappers.requests import Requests
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
 _MOST_GROUPS_BY_DEFAULT = 64
@@ -62,11 +64,10 @@ class Environments:
         *,
         intervention: str | None = None,
     ) -> None:
-        eval_split = {} if config.eval_split is None else {"split": config.eval_split}
-        self.eval_kwargs = config.env_kwargs | eval_split | config.eval_env_kwargs
+        self.eval_kwargs = eval_kwargs_of(config)
         if make_env or make_eval_env:
             self.eval_kwargs = {}
-            if eval_split or config.eval_env_kwargs:
+            if config.eval_split or config.eval_env_kwargs:
                 logging.getLogger(__name__).warning(
                     "Warning: eval_split and eval_env_kwargs do not act on an environment that is made in Python; "
                     "only make_eval_env gives the evaluation other tasks."
@@ -94,6 +95,7 @@ class Environments:
             offered, task_ids = own_descriptors(env), optional_attribute(env, "task_ids") or ()
             self.module, self.action_space = type(env.unwrapped).__module__, deepcopy(env.action_space)
             split = optional_attribute(env, "split", None if make_env else config.env_kwargs.get("split"))
+            self._cases = Constraint(env).cases if config.request_rate else ()
         with _opened(make_for_evaluation) as env:
             # The evaluation's own may differ, as they do for a larger board.
             of_its_own = {name: one for name, one in own_descriptors(env).items() if hasattr(one, "labels")}
@@ -150,11 +152,18 @@ class Environments:
         if self.config.replies == "constrained":
             require_sayable(admissible_actions(info), self.reply_format)
 
-    def for_training(
+    def for_training(self) -> gymnasium.Env:
+        bare = self._with_requests() if self.config.requests_in_rl else self._make_bare()
+        return wrap(bare, self.config, self._encode, {self.descriptor: self.descriptors[self.descriptor]})
+
+    def for_warm_start(
         self, *, expert: bool = False, around: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env
     ) -> gymnasium.Env:
-        descriptors = {self.descriptor: self.descriptors[self.descriptor]}
-        return wrap(around(self._make_bare()), self.config, self._encode, descriptors, expert=expert)
+        return wrap(around(self._with_requests()), self.config, self._encode, expert=expert, at_random=True)
+
+    def _with_requests(self) -> gymnasium.Env:
+        bare = self._make_bare()
+        return Requests(bare, self.config.request_rate, self._cases) if self._cases else bare
 
     def for_evaluation(self, *, expert: bool = False) -> gymnasium.Env:
         return wrap(self._make_bare_eval(), self.config, self._encode, expert=expert)
@@ -171,6 +180,11 @@ class Environments:
         raise start
 
 
+def eval_kwargs_of(config: TrainConfig) -> dict[str, Any]:
+    split = {} if config.eval_split is None else {"split": config.eval_split}
+    return config.env_kwargs | split | config.eval_env_kwargs
+
+
 def wrap(
     bare: gymnasium.Env,
     config: TrainConfig,
@@ -178,9 +192,14 @@ def wrap(
     descriptors: Mapping[str, Descriptor] | None = None,
     *,
     expert: bool = False,
+    **which_way: Any,
 ) -> gymnasium.Env:
     """Put a run's wrappers around an environment, innermost first, so that it takes replies and gives prompts."""
-    is_free, fits = config.replies == "free", encode.fits if encode else None
+
+    def fits(prompt: str) -> bool:
+        return not encode or encode.fits(env.marked(prompt) if isinstance(env, Ways) else prompt)
+
+    is_free = config.replies == "free"
     reply_format = find_reply_format(config.reply_format)
     # A random warm start teaches replies without a thought.
     think = is_free and config.chat_template_kwargs.get("enable_thinking", config.warm_start_from != "random")
@@ -203,10 +222,13 @@ def wrap(
         )
         env = TimeLimit(env, max_steps_of(bare))
         if config.context == "messages":
-            return Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
-        return HistoryPrompt(
-            env, history=config.history, template=config.prompt, think=think, keep_rules=config.keep_rules, fits=fits
-        )
+            env = Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
+        else:
+            layout: dict[str, Any] = {"history": config.history, "template": config.prompt}
+            env = HistoryPrompt(env, think=think, keep_rules=config.keep_rules, fits=fits, **layout)
+        if config.ways:
+            env = Ways(env, config.ways, **which_way)
+    return env
 
 
 @contextmanager

@@ -1,18 +1,23 @@
-"""The entry point `train`, which locks the run folder before it spends seconds on importing torch."""
+"""The entry points `train` and `load`. A run locks its folder before it spends seconds on importing torch."""
 
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.lock import lock_folder
 from tjpo_gym.agents.run.signals import Signals
+from tjpo_gym.errors import InputError
 from tjpo_gym.records import Estimator
 from tjpo_gym.rollout.local_pool import EnvFactory
+
+if TYPE_CHECKING:
+    from tjpo_gym.agents.agent import Agent
 
 
 def train(
@@ -35,6 +40,8 @@ def train(
         loss: Maps one reply's `logprobs`, `old_logprobs` and `advantages`, each a tensor (tokens,), to the loss of each
             token, in place of `config.policy_loss`.
     """
+    if advantage and config.max_success_drop and config.diversity_weight:
+        raise InputError("max_success_drop tunes the weight of the credit, and a custom advantage has none.")
     origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
     if loss:
         origin["method"] = f"{origin['method']}, custom loss"
@@ -49,7 +56,16 @@ def train(
         from tjpo_gym.agents.environments import Environments
         from tjpo_gym.agents.pipeline import run_pipeline
 
-        return run_pipeline(config, Environments(config, make_env, make_eval_env), advantage, loss, locked, signals)
+        train_another = partial(train, make_env=make_env, make_eval_env=make_eval_env, loss=loss)
+        environments = Environments(config, make_env, make_eval_env)
+        return run_pipeline(environments, advantage, loss, locked, signals, train_another)
+
+
+def load(source: str | os.PathLike[str], *, device: str = "auto", trust_remote_code: bool = False) -> "Agent":
+    """Load the agent of a run folder, of one of its checkpoints, or of a folder from `tjpo export`."""
+    from tjpo_gym.agents.agent import load_agent
+
+    return load_agent(str(Path(source).expanduser()), device=device, trust_remote_code=trust_remote_code)
 
 
 def is_main_process() -> bool:

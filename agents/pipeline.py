@@ -1,7 +1,10 @@
 """The stages of a run, in order: load the model, warm start, RL, and the evaluations between them."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tjpo_gym.agents import warm_start
 from tjpo_gym.agents.agent import load_model, make_policy
@@ -16,23 +19,25 @@ from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run import checkpoints, run_folder
 from tjpo_gym.agents.run.lock import LockedFolder
-from tjpo_gym.agents.run.monitor import check_trackers
+from tjpo_gym.agents.run.monitor import check_trackers, read_metrics
 from tjpo_gym.agents.run.run import Run
 from tjpo_gym.agents.run.run_folder import atomically
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.agents.trainer import Loss, train_rl
+from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Estimator
+from tjpo_gym.tuning import TunedWeight
 
 
 def run_pipeline(
-    config: TrainConfig,
     environments: Environments,
     advantage: Estimator | None,
     loss: Loss | None,
     locked: LockedFolder | None,
     signals: Signals,
+    train_another: Callable[[TrainConfig], Path],
 ) -> Path:
     """Train a policy, and return its run folder. Under torchrun, only rank 0 has the `locked` folder and writes."""
     config = environments.config
@@ -66,12 +71,19 @@ def run_pipeline(
         if config.iterations:
             if config.eval_before and "before_rl" not in earlier:
                 earlier["before_rl"], _ = evaluate_policy()
+            tunes = config.max_success_drop and config.diversity_weight
+            if tunes and len(run.progress.baseline_success) < config.iterations:
+                start = folder / run_folder.BASELINE / "start"
+                if locked and not run.progress.iterations:
+                    _save_model(policy, start)
+                parallel.barrier()
+                run.progress.baseline_success = _success_without_credit(config, start, train_another)
+                run.progress.tuned = run.progress.tuned or TunedWeight(config.diversity_weight)
             with memory_advice("updating"):
                 train_rl(policy, environments, config, run, parallel, advantage, loss)
 
     if locked:
-        with atomically(folder / run_folder.MODEL) as unfinished:
-            save_pretrained(policy.model, policy.tokenizer, unfinished)
+        _save_model(policy, folder / run_folder.MODEL)
     figures, groups = run.last_evaluation or evaluate_policy()
     if locked:
         summary = {"method": locked.origin["method"], "model": str(folder / run_folder.MODEL)}
@@ -81,6 +93,29 @@ def run_pipeline(
         locked.finish()
     parallel.barrier()
     return folder
+
+
+def _save_model(policy: LanguagePolicy, folder: Path) -> None:
+    with run_folder.writing(folder):
+        folder.parent.mkdir(exist_ok=True)
+    with atomically(folder) as unfinished:
+        save_pretrained(policy.model, policy.tokenizer, unfinished)
+
+
+def _success_without_credit(config: TrainConfig, start: Path, train: Callable[[TrainConfig], Path]) -> list[float]:
+    """Train from the same weights on the same tasks with no credit, and return each iteration's success."""
+    changes: dict[str, Any] = {"warm_start_steps": 0, "warm_start_data": None, "eval_before": False, "trackers": ()}
+    # The folder may have been moved since, and a resumed run must name the same model.
+    model = run_folder.read_config(out)["model"] if run_folder.holds_run(out := start.parent) else str(start.resolve())
+    changes |= {"out": out, "resume": True, "overwrite": False, "model": model}
+    try:
+        lines = read_metrics(train(replace(config, diversity_weight=0, max_success_drop=None, **changes)))
+    except KeyboardInterrupt as stop:
+        vars(stop).pop("__notes__", None)  # It is resumed through the run that holds it.
+        raise
+    if len(lines) < config.iterations:
+        raise InputError(f"{out / run_folder.METRICS} lacks some iterations; restore it.")
+    return [line["success"] for line in lines]
 
 
 def _starting_policy(

@@ -10,6 +10,7 @@ a flag of `tjpo train`. `pipeline.py` loads the model, runs the warm start, call
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -44,6 +45,7 @@ from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
+from tjpo_gym.metrics import outcomes
 from tjpo_gym.records import Estimator, Group, decision_points
 from tjpo_gym.routes import erase_loops
 
@@ -79,6 +81,8 @@ def train_rl(
 
     with environments.runner(environments.for_training, config.group_size) as runner:
         for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
+            if tuned := run.progress.tuned:  # Under `max_success_drop`, the weight moves after each iteration.
+                config = replace(config, diversity_weight=tuned.weight)
             sampler, played = policy.sampler(), 0
             groups: list[Group] = []
             terms: list[Terms] = []
@@ -99,6 +103,11 @@ def train_rl(
                         policy, reference, optimizer, steps, iteration, config, parallel, custom_loss
                     )
                 run.log(groups, terms, updates, descriptor, tasks=played)
+                if tuned and config.max_success_drop:
+                    drop = run.progress.baseline_success[iteration] - outcomes(groups)["success"]
+                    run.progress.tuned = tuned.after(
+                        drop, allowed=config.max_success_drop, iterations=config.iterations
+                    )
 
 
 def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -> Terms:

@@ -41,6 +41,7 @@ class Suite:
     other_baselines: tuple[Setting, ...] = _EXPLORING
     at_inference: tuple[Setting, ...] = _AT_INFERENCE
     tuned: tuple[Tuned, ...] = ()
+    learning_rates: tuple[float, ...] = ()  # GiGPO takes the most successful, and the other baselines take GiGPO's.
     interventions: tuple[str, ...] = ()
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
@@ -93,7 +94,8 @@ SUITES = {
             name="helpdesk",
             command="helpdesk-smol --no-eval-before --eval-tasks 64 --max-envs 128 --decode-batch-size 128",
             descriptors=("tools",),
-            weights=(0.5, 1),
+            weights=(0.5,),
+            learning_rates=(7.5e-5, 1.5e-4),
             functionals=("pairwise",),
             other_baselines=(("GRPO", "--diversity-weight 0 --base-advantage grpo"),),
             at_inference=(),
@@ -102,7 +104,7 @@ SUITES = {
                 Tuned("GiGPO, played at temperature {}", "--temperature {}", (1.25, 1.5, 2), at_inference=True),
             ),
             interventions=("disruption",),
-            cases=112,
+            cases=56,
             on_routes=True,
         ),
     )

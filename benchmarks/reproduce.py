@@ -52,23 +52,28 @@ class Lab:
         self.run((self.folder(WARM, seed), [*self.command(seed), "--iterations", "0"]) for seed in seeds)
 
         sweep = {(name, w): suite.credit(name, "pairwise", w) for name in suite.descriptors for w in suite.weights}
-        tried = self.try_out(dict([BASELINE, *sweep.values()]))
-        settings = dict([BASELINE, *suite.other_baselines])
+        rates = {f"GiGPO, learning rate {rate:g}": f" --learning-rate {rate:g}" for rate in suite.learning_rates}
+        rates = rates or {BASELINE[0]: ""}
+        tried = self.try_out({name: BASELINE[1] + flag for name, flag in rates.items()} | dict(sweep.values()))
+        self.baseline = max(rates, key=lambda name: figures_in(tried[name])["success"])
+        self.rate = rates[self.baseline]
+        baselines = [(self.baseline, BASELINE[1]), *suite.other_baselines]
+        settings = {name: flags + self.rate for name, flags in baselines}
         for name in suite.descriptors:
             by_weight = {weight: figures_in(tried[sweep[name, weight][0]]) for weight in suite.weights}
-            weight = choose_weight(by_weight, figures_in(tried[BASELINE[0]]), suite, name)
+            weight = choose_weight(by_weight, figures_in(tried[self.baseline]), suite, name)
             settings |= dict(suite.credit(name, functional, weight) for functional in suite.functionals)
 
         replayed: dict[str, tuple[str, str]] = {}  # By name: a trained setting, and the flags with which it is played.
         for variant in suite.tuned:
             name, flags = self.tune(variant, tried)
             if variant.at_inference:
-                replayed[name] = BASELINE[0], flags
+                replayed[name] = self.baseline, flags
             else:
                 settings[name] = flags
 
         self.run(self.training(*setting, seed) for seed in seeds for setting in settings.items())
-        evaluations = {f"{BASELINE[0]}, {name}": (BASELINE[0], flags) for name, flags in suite.at_inference} | replayed
+        evaluations = {f"GiGPO, {name}": (self.baseline, flags) for name, flags in suite.at_inference} | replayed
         cases = f"--tasks {suite.cases}" if suite.cases else ""
         for kind in suite.interventions:
             for name, (setting, flags) in ({name: (name, "") for name in settings} | replayed).items():
@@ -83,7 +88,7 @@ class Lab:
         if not at_inference:
             self.run(self.training(*setting, 0) for setting in settings.items())
         jobs = {
-            name: self.evaluation(f"{name}, train", BASELINE[0], f"{flags} --split train", 0)
+            name: self.evaluation(f"{name}, train", self.baseline, f"{flags} --split train", 0)
             if at_inference
             else self.evaluation(f"{name}, train", name, "--split train", 0)
             for name, flags in settings.items()
@@ -93,9 +98,10 @@ class Lab:
 
     def tune(self, variant: Tuned, tried: dict[str, Path]) -> Setting:
         """Choose a baseline's value, and add its sweep to `tried`."""
+        variant = variant if variant.at_inference else variant._replace(flags=variant.flags + self.rate)
         tried |= self.try_out(dict(map(variant.setting, variant.values)), at_inference=variant.at_inference)
         by_value = {value: figures_in(tried[variant.setting(value)[0]]) for value in variant.values}
-        baseline = figures_in(tried[BASELINE[0]])
+        baseline = figures_in(tried[self.baseline])
         return variant.setting(choose_weight(by_value, baseline, self.suite, self.suite.descriptors[0]))
 
     def training(self, setting: str, flags: str, seed: int) -> Job:

@@ -15,7 +15,8 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
     pools = {name: Pool(name, [read_result(folder) for folder in seeds]) for name, seeds in folders.items()}
     sweep = [pool for name, pool in pools.items() if name.endswith("on training tasks")]
     plain = [pool for pool in pools.values() if pool not in sweep and not pool.evaluated[0]["intervention"]]
-    parts = [_table(*_outcomes(suite, plain)), _ratios(suite, plain, pools[BASELINE[0]])]
+    baseline = next(pool for pool in plain if pool.label.startswith(BASELINE[0]))
+    parts = [_table(*_outcomes(suite, plain)), _ratios(suite, plain, baseline)]
     for name in suite.interventions:
         under = [pool for pool in pools.values() if pool.evaluated[0]["intervention"] == name]
         columns = {"pass@8": "pass_at_all"}

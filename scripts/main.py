@@ -10,10 +10,18 @@ from collections.abc import Sequence
 from traceback import format_exception
 
 from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
-from tjpo_gym.scripts import check, evaluate, play, report, train
+from tjpo_gym.scripts import check, evaluate, export, play, report, solve, train
 from tjpo_gym.text import printable
 
-_SUBCOMMANDS = {"train": train, "eval": evaluate, "report": report, "check": check, "play": play}
+_SUBCOMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "solve": solve,
+    "export": export,
+    "report": report,
+    "check": check,
+    "play": play,
+}
 _USAGE_ERROR, _SIGNALLED = 2, 128
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.stored_evaluation import read_evaluation
+from tjpo_gym.metrics import largest_axes
 from tjpo_gym.records import Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page.build import write_report
@@ -37,6 +38,8 @@ def _figures(evaluation: dict[str, Any]) -> Iterator[str]:
     if evaluation["diversity_tasks"]:
         for name, scores in evaluation["diversity"].items():
             yield f"  {name} diversity {scores['pairwise']:.3f}; without wasted moves {scores['routes']:.3f}"
+    for number, way in evaluation.get("by_way", {}).items():
+        yield f"  way {number}: success {way['success']:.3f}; {largest_axes(way, next(iter(evaluation['diversity'])))}"
 
 
 def _solutions(group: Group) -> Iterator[str]:

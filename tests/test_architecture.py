@@ -36,7 +36,7 @@ ORDERS = {
     "tjpo_gym": [
         "records errors files hashing spaces text",
         "contract.conventions contract.replies",
-        "descriptors templates routes diversity advantages metrics",
+        "descriptors templates routes diversity advantages metrics tuning",
         "contract",
         "rollout",
         "probing",
@@ -49,7 +49,7 @@ ORDERS = {
         "policy",
         "optim",
         "run",
-        "environments agent demonstrations warm_start evaluation",
+        "environments solving agent export demonstrations warm_start evaluation",
     ],
 }
 ORDERS["agents"] += ["trainer", "pipeline", "launch"]

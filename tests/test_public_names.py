@@ -11,12 +11,12 @@ from gymnasium.envs.registration import load_env_creator
 
 import tjpo_gym
 from tjpo_gym.agents import TrainConfig
-from tjpo_gym.scripts import check, evaluate, play, report
+from tjpo_gym.scripts import check, evaluate, export, play, report, solve
 from tjpo_gym.scripts.presets import PRESETS
 
 ROOT = Path(__file__).parent.parent
 METHODS = {"GroupRunner": ["collect", "close"], "Pairwise": ["score", "credit"], "Determinantal": ["score", "credit"]}
-METHODS |= {"Frequencies": ["events"]}
+METHODS |= {"Frequencies": ["events"], "Agent": ["solve", "wrap"]}
 
 
 def with_arguments(name, function):
@@ -32,7 +32,7 @@ def in_python():
     for module in (tjpo_gym, *core, *packages):
         for name in getattr(module, "__all__", ()):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield from [path] if name in ("InputError", "TrainConfig") else with_arguments(path, value)
+            yield from [path] if name in ("InputError", "TrainConfig", "Agent") else with_arguments(path, value)
             for method in METHODS.get(name, ()):
                 yield from with_arguments(f"{path}.{method}", getattr(value, method))
     for name, spec in gymnasium.registry.items():
@@ -44,6 +44,7 @@ def in_the_command():
     """Each flag of `tjpo train` is also an argument of TrainConfig."""
     yield from (f"tjpo train {preset}" for preset in PRESETS)
     options = {"eval": evaluate.Options, "report": report.Options, "check": check.Options, "play": play.Options}
+    options |= {"solve": solve.Options, "export": export.Options}
     for command, fields in {"train": TrainConfig, **options}.items():
         for field in dataclasses.fields(fields):
             is_positional = "Positional" in str(field.type)

@@ -67,7 +67,8 @@ def test_baselines_are_tuned_on_training_tasks_and_meet_the_interventions(tmp_pa
     def figures(folder):
         assert folder.parent.name.endswith("-train")
         value = folder.parent.name.split("-")[-2]
-        return {"success": 0.5 if value == "2" else 0.9, "mean_length": 2, "distinct_routes": routes.get(value, 1)}
+        is_worse = value in ("2", "0.00015")
+        return {"success": 0.5 if is_worse else 0.9, "mean_length": 2, "distinct_routes": routes.get(value, 1)}
 
     jobs = {}
     monkeypatch.setattr(reproduce, "figures_in", figures)
@@ -75,11 +76,13 @@ def test_baselines_are_tuned_on_training_tasks_and_meet_the_interventions(tmp_pa
     folders = reproduce.Lab(SUITES["helpdesk"], reproduce.Options(out=tmp_path), None).run_all()
     blocked = {name: " ".join(jobs[seeds[2]]) for name, seeds in folders.items() if name.endswith("disruption")}
     assert [name.removesuffix(", disruption") for name in blocked] == [
-        "GiGPO",
+        "GiGPO, learning rate 7.5e-05",
         "GRPO",
         "TJPO, pairwise `tools`, weight 0.5",
         "GiGPO, entropy bonus 0.1",
         "GiGPO, played at temperature 1.5",
     ]
     command = blocked["GiGPO, played at temperature 1.5, disruption"]
-    assert command.endswith("GiGPO/2 --device cpu --temperature 1.5 --intervention disruption --tasks 112")
+    assert command.endswith("7.5e-05/2 --device cpu --temperature 1.5 --intervention disruption --tasks 56")
+    for name in ("GRPO", "GiGPO, entropy bonus 0.1"):
+        assert jobs[folders[name][2]][-2:] == ["--learning-rate", "7.5e-05"]

@@ -38,12 +38,34 @@ def summarize(
             parts[info[category]].append(task)
         by_value = {str(value): _figures(parts[value], descriptors) for value in sorted(parts)}
         figures.setdefault("by_category", {})[category] = by_value
-    figures["descriptors"] = {}
-    for name, descriptor in descriptors.items():
-        means = [task.points[name].mean(axis=0) for task in tasks if task.successes]
-        if means:
-            figures["descriptors"][name] = {"labels": list(descriptor.labels), "mean": np.mean(means, axis=0).tolist()}
+    figures["descriptors"] = _mean_descriptors(tasks, descriptors)
+    by_way: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        ways = [str(episode.initial_info.get("way", "")) for episode in group.episodes]
+        for way in filter(None, dict.fromkeys(ways)):
+            by_way[way].append(
+                Group(group.task_id, [e for e, own in zip(group.episodes, ways, strict=True) if own == way])
+            )
+    for way, played in by_way.items():
+        means = _mean_descriptors([_Task(part, descriptors) for part in played], descriptors)
+        figures.setdefault("by_way", {})[way] = outcomes(played) | {"descriptors": means}
     return figures
+
+
+def _mean_descriptors(tasks: Sequence["_Task"], descriptors: Mapping[str, Descriptor]) -> dict[str, Any]:
+    solved = [task for task in tasks if task.successes]
+    return {
+        name: {"labels": list(one.labels), "mean": np.mean([t.points[name].mean(axis=0) for t in solved], 0).tolist()}
+        for name, one in descriptors.items()
+        if solved
+    }
+
+
+def largest_axes(way: Mapping[str, Any], descriptor: str, most: int = 4) -> str:
+    """Say what one entry of `by_way` does, by the largest axes of its mean descriptor."""
+    found = way["descriptors"].get(descriptor, {"labels": (), "mean": ()})
+    axes = sorted(zip(found["labels"], found["mean"], strict=True), key=lambda axis: -abs(axis[1]))
+    return ", ".join(f"{label} {value:.2f}" for label, value in axes[:most] if abs(value) >= 0.005)
 
 
 class _Task:

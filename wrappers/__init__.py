@@ -1,8 +1,8 @@
 """Gymnasium wrappers. Their order, innermost first:
 
 environment, `DescriptorFeatures`, `AnchorState`, `ParseAction`, Gymnasium's `TimeLimit`, `DiversityBonus`,
-`HistoryPrompt` or `Conversation`. `Constraint` and `Disruption` change the task itself, so they go directly around the
-environment.
+`HistoryPrompt` or `Conversation`, `Ways`. `Constraint` and `Disruption` change the task itself, so they go directly
+around the environment.
 """
 
 from tjpo_gym.wrappers.anchor_state import AnchorState
@@ -13,6 +13,7 @@ from tjpo_gym.wrappers.disruption import Disruption
 from tjpo_gym.wrappers.diversity_bonus import DiversityBonus
 from tjpo_gym.wrappers.history_prompt import HistoryPrompt
 from tjpo_gym.wrappers.parse_action import ParseAction
+from tjpo_gym.wrappers.ways import Ways
 
 __all__ = [
     "AnchorState",
@@ -23,4 +24,5 @@ __all__ = [
     "DiversityBonus",
     "HistoryPrompt",
     "ParseAction",
+    "Ways",
 ]

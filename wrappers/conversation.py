@@ -47,6 +47,7 @@ class Conversation(gymnasium.Wrapper, RecordConstructorArgs):
         if not env.has_wrapper_attr("_reply_format"):
             raise InputError("Conversation needs a ParseAction inside it.")
         self.observation_space = String()
+        self._opening: list[Message] = []  # Up to the first request, to which `Ways` adds its mark.
         self._system_prompt, self._fits = system_prompt, fits or (lambda text: True)
         self._request = request_for(env.get_wrapper_attr("_reply_format"), think=think)
         self._calls_tools = env.get_wrapper_attr("_reply_format").write is FORMATS["tool-calls"].write

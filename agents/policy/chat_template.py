@@ -30,13 +30,13 @@ class ChatTemplate:
     """A tokenizer's chat template, or a plain one if it has none, with a fixed date and the user's arguments."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, today: str, arguments: Mapping[str, Any]) -> None:
-        self._tokenizer: Any = copy(tokenizer)  # The original is saved with the model.
+        self.tokenizer: Any = copy(tokenizer)  # The original is saved with the model.
         self._day, self._arguments = date.fromisoformat(today), dict(arguments)
-        self._tokenizer.chat_template = tokenizer.chat_template or _PLAIN
-        self._source = source = self._tokenizer.get_chat_template(tools=[])
+        self.tokenizer.chat_template = tokenizer.chat_template or _PLAIN
+        self._source = source = self.tokenizer.get_chat_template(tools=[])
         # As transformers would choose them, but for the tags of a thought, which our own prompt names.
         markers = (token for token in tokenizer.get_added_vocab() if token.strip() and token in source)
-        self._tokenizer.chat_control_tokens = [token for token in markers if token not in ("<think>", "</think>")]
+        self.tokenizer.chat_control_tokens = [token for token in markers if token not in ("<think>", "</think>")]
         if tokenizer.chat_template and _USER["content"] not in self._apply([_USER], tokenize=False):
             raise InputError(
                 "the model's chat template leaves a plain text message out, as some for images do, so the model "
@@ -47,7 +47,7 @@ class ChatTemplate:
         """Say which arguments cannot act, and whether the model's own way to call a tool cannot be read."""
         if unused := [name for name in self._arguments if name not in self._source]:
             yield f"the model's chat template never reads {', '.join(unused)}"
-        if calls_tools and self.shows_tools and not self._tokenizer.response_template:
+        if calls_tools and self.shows_tools and not self.tokenizer.response_template:
             rendered = "".join(self._apply(_probe_chat(1), tools=[_TOOL], tokenize=False).split())
             if not re.search('"name":"probe","(arguments|parameters)":{"text"', rendered):
                 yield (
@@ -65,6 +65,13 @@ class ChatTemplate:
 
     def tokenize(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
         """Tokenize a chat up to the start of the model's next turn. Control tokens in its texts stay text."""
+        messages, tools = self.adapted(messages, tools)
+        return self._apply(messages, tools=list(tools) or None, sanitize_control_tokens=True, return_dict=False)
+
+    def adapted(
+        self, messages: Sequence[Message], tools: Sequence[Any] = ()
+    ) -> tuple[Sequence[Message], Sequence[Any]]:
+        """Rewrite a chat and its tools, so that the template leaves nothing out."""
         if not re.search(r"""reasoning_content|(\.|['"])thinking\b""", self._source):
             messages = list(map(_with_thought_inline, messages))
         if not self.shows_tools:
@@ -74,13 +81,13 @@ class ChatTemplate:
         if messages[0]["role"] == "system" and not self._shows_system:
             system, user, *rest = messages
             messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        return self._apply(messages, tools=list(tools) or None, sanitize_control_tokens=True, return_dict=False)
+        return messages, tools
 
     def parse_calls(self, reply: str, tools: Sequence[Any] = ()) -> Parsed:
         """Parse a reply by the tokenizer's own `response_template`, where it has one and that finds calls."""
-        if self._tokenizer.response_template:
+        if self.tokenizer.response_template:
             with suppress(ValueError, TypeError, KeyError):  # A model may write anything.
-                message = self._tokenizer.parse_response(reply, prefix="", tools=list(tools) or None)
+                message = self.tokenizer.parse_response(reply, prefix="", tools=list(tools) or None)
                 calls = [call["function"] for call in message.get("tool_calls") or ()]
                 commands = [write_call({"name": call["name"], "arguments": {**call["arguments"]}}) for call in calls]
                 thought = message.get("reasoning_content") or message.get("thinking") or ""
@@ -110,10 +117,10 @@ class ChatTemplate:
         return all(text in rendered for text in texts)
 
     def _apply(self, messages: Sequence[Message], **options: Any) -> Any:
-        template = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        template = self.tokenizer.get_chat_template(tools=options.get("tools"))
         template = _CLOCK.sub(lambda call: json.dumps(self._day.strftime(call[2])), template)
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 messages, chat_template=template, add_generation_prompt=True, **self._arguments | options
             )
         except (TemplateError, TypeError) as error:

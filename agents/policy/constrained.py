@@ -27,6 +27,8 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.records import Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
 
+_MOST_PROMPTS_KEPT = 2**17
+
 
 class Fork(NamedTuple):
     """A point at which the replies differ: the tokens so far, and those that may come next."""
@@ -193,6 +195,8 @@ class Sampler:
 
     def options(self, turns: Sequence[Turn]) -> list["ReplyDistribution"]:
         policy, new = self._policy, {}
+        if len(self._known) > _MOST_PROMPTS_KEPT:  # A loaded agent keeps its sampler for good.
+            self._known.clear()
 
         def key_of(turn: Turn) -> tuple[str, tuple[str, ...]]:
             key = turn.observation, admissible_actions(turn.info)

@@ -3,6 +3,7 @@
 import json
 import re
 from functools import lru_cache
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -75,13 +76,25 @@ class PromptEncoder:
         # The first test spares a huge text the tokenizer and the cache.
         return len(prompt) <= _MOST_CHARACTERS_A_TOKEN * self._limit and len(self._tokens(prompt)) <= self._limit
 
-    def _tokenize(self, prompt: str) -> Tokens:
+    def chat_of(self, prompt: str) -> dict[str, Any] | None:
+        """Return the arguments with which `apply_chat_template` gives this prompt, or None if it is no chat."""
+        if not (chat := self._chat(prompt)):
+            return None
+        messages, tools = self.template.adapted(**chat)
+        plain = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        return {"conversation": plain, "tools": list(tools) or None} | self._config.chat_template_kwargs
+
+    def _chat(self, prompt: str) -> dict[str, Any] | None:
         if self._config.context == "messages":
             # Escaped once more, since JSON would turn the escape of a lone surrogate back into one.
-            return tuple(self.template.tokenize(**json.loads(_SURROGATE.sub(lambda s: "\\" + encodable(s[0]), prompt))))
+            return json.loads(_SURROGATE.sub(lambda s: "\\" + encodable(s[0]), prompt))
         system = self._config.system_prompt
-        if not self.tokenizer.chat_template:
-            text = f"{system}\n\n{prompt}" if system else prompt
-            return tuple(self.tokenizer.encode(encodable(text), split_special_tokens=True))
         messages = [{"role": "system", "content": encodable(system)}] if system else []
-        return tuple(self.template.tokenize([*messages, {"role": "user", "content": encodable(prompt)}]))
+        messages.append({"role": "user", "content": encodable(prompt)})
+        return {"messages": messages} if self.tokenizer.chat_template else None
+
+    def _tokenize(self, prompt: str) -> Tokens:
+        if chat := self._chat(prompt):
+            return tuple(self.template.tokenize(**chat))
+        text = f"{system}\n\n{prompt}" if (system := self._config.system_prompt) else prompt
+        return tuple(self.tokenizer.encode(encodable(text), split_special_tokens=True))

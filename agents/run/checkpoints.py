@@ -29,6 +29,7 @@ from tjpo_gym.agents.run.run_folder import (
     remove,
     writing,
 )
+from tjpo_gym.tuning import TunedWeight
 
 _STATE, _TENSORS, _SUMS = "training.json", "training.safetensors", "SHA256SUMS"
 _NAME = re.compile(r"(warm-start|iteration)-(\d+)")
@@ -43,6 +44,9 @@ class Progress:
     iterations: int | None = None  # None until RL has begun.
     evaluations: dict[str, Any] = field(default_factory=dict)
     transcript_bytes: int = 0
+    # Under `max_success_drop`: each iteration's success without the credit, and the weight that is being tuned.
+    baseline_success: list[float] = field(default_factory=list)
+    tuned: TunedWeight | None = None
     fingerprints: dict[str, str] = field(default_factory=dict)  # Of the tasks, and of each module of the code.
 
     @property

@@ -142,6 +142,8 @@ class Run:
         line = {"iteration": self.progress.iterations} | monitor.update_metrics(updates, config)
         line |= monitor.rollout_metrics(groups, str(config.descriptor), descriptor) | monitor.advantage_sizes(terms)
         line["env_error_rate"] = 1 - sum(len(group.episodes) for group in groups) / (tasks * config.group_size)
+        if tuned := self.progress.tuned:
+            line |= {"diversity_weight": tuned.weight, "success_drop": tuned.drop}
         if config.dynamic_sampling:
             line["dropped_groups"] = fmean(not has_advantage(*parts.values()) for parts in terms)
         line |= self._seconds | {"seconds": perf_counter() - self._started}

@@ -25,9 +25,9 @@ from tjpo_gym.errors import InputError
 FORMAT_VERSION = 1
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
 CHECKPOINTS, TRANSCRIPTS, TENSORBOARD, REPORT = "checkpoints", "transcripts.txt", "tensorboard", "report.html"
-WARM_START, LOCK = "warm_start.jsonl", ".lock"
+WARM_START, LOCK, BASELINE, EXPORTED_CONFIG = "warm_start.jsonl", ".lock", "without-credit", "tjpo.json"
 # All that a run writes after its config.json. Without the first, it is unfinished.
-WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, WARM_START, TRANSCRIPTS, TENSORBOARD)
+WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, WARM_START, TRANSCRIPTS, TENSORBOARD, BASELINE)
 
 # What holds for one call. A folder from someone else must not be able to switch on remote code.
 _NOT_STORED = ("out", "overwrite", "resume", "trust_remote_code")
@@ -52,8 +52,10 @@ def is_finished(folder: Path, iterations: int) -> bool:
 
 
 def locate_model(source: str) -> tuple[str, dict[str, Any] | None]:
-    """Return the model that a run folder, a checkpoint or a model's name stands for, and its run's settings if any."""
+    """Return the model that a run folder, a checkpoint, an export or a name stands for, and any run's settings."""
     run = Path(source)
+    if (run / EXPORTED_CONFIG).is_file():
+        return source, read_config(run, EXPORTED_CONFIG)
     if run.absolute().parent.name == CHECKPOINTS:
         run = run.absolute().parent.parent
     elif run.name == MODEL and holds_run(run.parent):
@@ -95,8 +97,8 @@ def write_config(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -
         )
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    config = read_json(path := folder / CONFIG, _Header)
+def read_config(folder: Path, name: str = CONFIG) -> dict[str, Any]:
+    config = read_json(path := folder / name, _Header)
     if (version := config["format_version"]) != FORMAT_VERSION:
         raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade tjpo-gym.")
     # A setting that is newer than the run has the default, under which runs behave as they did before it.

@@ -11,7 +11,7 @@ import jinja2
 from tjpo_gym.agents.run.run_folder import atomically, reading, writing
 from tjpo_gym.agents.run.stored_evaluation import StoredGroup, read_episodes
 from tjpo_gym.errors import InputError
-from tjpo_gym.metrics import evenly_spaced
+from tjpo_gym.metrics import evenly_spaced, largest_axes
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page import charts
@@ -63,6 +63,7 @@ def write_report(folders: Sequence[Path], out: Path) -> list[dict[str, StoredGro
         axes=[chart for name in descriptors if (chart := charts.descriptor_axes(pools, name))],
         breakdowns=_breakdowns(pools),
         shown=shown,
+        largest_axes=largest_axes,
         tasks=tasks_to_show(episodes),
     )
     with writing(out):

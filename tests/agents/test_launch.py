@@ -354,6 +354,6 @@ def test_one_call_loads_a_runs_policy_with_its_prompt_and_decoding(run, part):
     agent, stored = load_agent(str(folder / part)), read_groups(folder)
     make_env = partial(gymnasium.make, SOKOBAN, split="test", **SMALL.env_kwargs)
     with GroupRunner(lambda: agent.wrap(make_env()), group_size=4) as runner:
-        played = runner.collect(agent.policy.sampler(), [group.task_id for group in stored])
+        played = runner.collect(agent, [group.task_id for group in stored])
     ours, theirs = ([[s.action for s in e.steps] for g in groups for e in g.episodes] for groups in (played, stored))
     assert ours == theirs

@@ -72,13 +72,17 @@ class LocalEnvPool:
                 closing.callback(self._close_one, self._envs.popitem()[1])
 
     def reset(self, index: int, arguments: dict[str, Any]) -> tuple:
-        context = self.contexts[index] = StepContext(arguments)
+        arguments = dict(arguments)
+        rollout, context = arguments.pop("rollout", None), StepContext(arguments)
+        self.contexts[index] = context
         self._announce(context)
         with context:
             if index not in self._envs:
                 context.is_opening = True
                 self._envs[index], context.is_opening = self._make_new(), False
-            context.start = observation, info = self._envs[index].reset(**arguments)
+            if (env := self._envs[index]).has_wrapper_attr("_rollout_number"):  # `Ways` chooses its mark by it.
+                env.set_wrapper_attr("_rollout_number", rollout)
+            context.start = observation, info = env.reset(**arguments)
         return observation, info
 
     def step(self, index: int, action: Any) -> tuple:

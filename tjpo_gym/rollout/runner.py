@@ -106,7 +106,9 @@ class GroupRunner:
         envs = self._envs = self._envs or self._make_envs()
         resets = {i: _reset_arguments(task, seed) for i, (task, _) in enumerate(rollouts)}
         rngs = [np.random.default_rng([derive_seed("policy", seed, task), rollout]) for task, rollout in rollouts]
-        starts = self._without_errors(envs.call("reset", resets))
+        starts = self._without_errors(
+            envs.call("reset", {i: resets[i] | {"rollout": rollout} for i, (_, rollout) in enumerate(rollouts)})
+        )
         for i, start in starts.items():
             task = rollouts[i][0]
             _check_start(task, start, first_starts.setdefault(task, (task_of(*start), state_of(*start))))

@@ -243,3 +243,12 @@ def test_a_mangled_problem_is_refused_or_understood(position, cut, insert):
         except (MalformedError, UnknownError):
             continue
         assert not goal.is_met(set())
+
+
+def test_the_split_valid_joins_seen_and_unseen(tmp_path):
+    for split in ("valid_seen", "valid_unseen"):
+        write(tmp_path, game(), split=split)
+    env = gymnasium.make(ALFWORLD, data_dir=tmp_path, split="valid")
+    task_ids = env.get_wrapper_attr("task_ids")
+    assert task_ids == tuple(f"valid_{part}/pick_and_place_simple-Pen/trial_1" for part in ("seen", "unseen"))
+    assert env.reset(options={"task_id": task_ids[1]})[1]["task_type"] == "pick_and_place_simple"

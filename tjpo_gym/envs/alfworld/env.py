@@ -1,7 +1,7 @@
 """The Gymnasium environment `tjpo_gym/ALFWorld-v0`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import gymnasium
@@ -27,11 +27,12 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
     """Household tasks, played by text commands.
 
     Args:
-        split: "train", "valid_train", "valid_seen" or "valid_unseen".
+        split: "train", "valid_train", "valid_seen", "valid_unseen", or "valid" for the last two together.
         data_dir: The folder that holds `json_2.1.1`. By default `$ALFWORLD_DATA`, then `~/.cache/alfworld`.
         engine: "fast", or "textworld" for the stock one. They play alike.
         task_types: Play only games of this type or these types, named as their folders begin.
         max_steps: The commands after which an episode is truncated.
+        expert: "random" searches in a random order. "fixed" plays each task in one way.
         render_mode: "ansi" for the last observation.
     """
 
@@ -47,15 +48,16 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         engine: str = "fast",
         task_types: str | Sequence[str] | None = None,
         max_steps: int = 50,
+        expert: str = "random",
         render_mode: str | None = None,
     ) -> None:
         require_choice("split", split, games.SPLITS)
         require_choice("engine", engine, _ENGINES)
         require_integer("max_steps", max_steps, 1)
         require_choice("render_mode", render_mode, (None, *self.metadata["render_modes"]))
-        self._engine = _ENGINES[engine]()
-        self._folder = games.split_folder(data_dir, split)
-        self.task_ids, self.skipped = games.list_games(self._folder, _checked_types(task_types))
+        require_choice("expert", expert, ("random", "fixed"))
+        self._engine, self._is_expert_fixed = _ENGINES[engine](), expert == "fixed"
+        self._folder, self.task_ids, self.skipped = games.find_games(data_dir, split, _checked_types(task_types))
         self.split = split
         self.max_steps = max_steps
         self.render_mode = render_mode
@@ -92,9 +94,12 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         truncated = not self._won and self._steps >= self.max_steps
         return self._view.observation, reward, self._won, truncated, self._info(action_valid=valid)
 
-    def expert_action(self) -> str:
-        """Return the next command of a player who searches the likely places in a random order."""
-        return Expert(read_errand(self._file), self._notes, self._view.commands, self.np_random).command()
+    def expert_action(self, avoid: Set[str] = frozenset()) -> str:
+        """Return the next command of a player who searches the likely places, and gives no command in `avoid`."""
+        notes = self._notes.without({command.removeprefix("go to ") for command in avoid}) if avoid else self._notes
+        commands = [command for command in self._view.commands if command not in avoid]
+        rng = None if self._is_expert_fixed else self.np_random
+        return Expert(read_errand(self._file), notes, commands, rng).command()
 
     def intervention_cases(self) -> list[InterventionCase]:
         """List two cases for each game whose target is in two types of receptacle: one without each type."""

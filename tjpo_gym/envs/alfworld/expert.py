@@ -63,9 +63,14 @@ def read_errand(file: GameFile) -> Errand:
 
 
 class Expert:
-    """Chooses one command. It keeps no plan, so it can take over from any other player at any point."""
+    """Chooses one command. It keeps no plan, so it can take over from any other player at any point.
 
-    def __init__(self, errand: Errand, notes: Notebook, commands: Sequence[str], rng: np.random.Generator) -> None:
+    With no `rng`, it always takes the likeliest of its choices.
+    """
+
+    def __init__(
+        self, errand: Errand, notes: Notebook, commands: Sequence[str], rng: np.random.Generator | None
+    ) -> None:
         self._errand, self._notes, self._commands, self._rng = errand, notes, commands, rng
 
     def command(self) -> str:
@@ -113,7 +118,8 @@ class Expert:
             return None
         steps = np.array([remaining[kind] * (2.0 if kind in _USUALLY_CLOSED else 1.0) for kind in kinds])
         odds = steps**-_THRIFT
-        return f"go to {notes.next_to_search()[kinds[self._rng.choice(len(kinds), p=odds / odds.sum())]]}"
+        chosen = self._rng.choice(len(kinds), p=odds / odds.sum()) if self._rng else odds.argmax()
+        return f"go to {notes.next_to_search()[kinds[chosen]]}"
 
     def _pile(self) -> str | None:
         """Find the place that already has one of a task's several things, since they must all end there."""
@@ -142,4 +148,4 @@ class Expert:
         return ([place for place in places if place in self._notes.here] or places)[-1]
 
     def _any(self, options: Sequence[str]) -> str:
-        return options[int(self._rng.integers(len(options)))]
+        return options[int(self._rng.integers(len(options))) if self._rng else 0]

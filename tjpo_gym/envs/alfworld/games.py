@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from tjpo_gym.envs.alfworld.pddl import Fact
 from tjpo_gym.errors import InputError
 
-SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen")
+SPLITS = ("train", "valid_train", "valid_seen", "valid_unseen", "valid")
 TASK_TYPES = (
     "pick_and_place_simple",
     "look_at_obj_in_light",
@@ -22,6 +22,7 @@ TASK_TYPES = (
     "pick_two_obj_and_place",
 )
 Listing = tuple[tuple[str, ...], dict[str, int]]  # The playable games, and the number skipped for each reason.
+Found = tuple[Path, tuple[str, ...], dict[str, int]]
 GAME_FILE = "game.tw-pddl"
 MAX_FILE_BYTES = 10_000_000  # Real games have up to 0.14 MB.
 
@@ -54,7 +55,17 @@ def split_folder(data_dir: str | os.PathLike[str] | None, split: str) -> Path:
 
 
 def task_type_of(task_id: str) -> str:
-    return task_id.partition("/")[0].partition("-")[0]
+    return task_id.split("/")[-2].partition("-")[0]
+
+
+def find_games(data_dir: str | os.PathLike[str] | None, split: str, task_types: tuple[str, ...] | None) -> Found:
+    """Return the folder under which a split's task ids are paths, and its listing."""
+    if split != "valid":
+        folder = split_folder(data_dir, split)
+        return folder, *list_games(folder, task_types)
+    parts = [find_games(data_dir, part, task_types) for part in ("valid_seen", "valid_unseen")]
+    task_ids = tuple(f"{folder.name}/{task_id}" for folder, own, _ in parts for task_id in own)
+    return parts[0][0].parent, task_ids, dict(Counter(parts[0][2]) + Counter(parts[1][2]))
 
 
 def list_games(folder: Path, task_types: tuple[str, ...] | None) -> Listing:

@@ -1,7 +1,8 @@
 """What a careful player remembers. It is built from the game's text and admissible commands, and nothing else."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from copy import copy
 
 _NAME = re.compile(r"\w+ \d+")
 _CONTENTS = re.compile(r"(?:On the (\w+ \d+),|The (\w+ \d+) is open\. In it,) you see (.*)")
@@ -48,6 +49,15 @@ class Notebook:
             for thing in _NAME.findall(contents[3]):
                 if thing != self.held:
                     self.seen.setdefault(thing, place)
+
+    def without(self, places: Set[str]) -> "Notebook":
+        """Return the notes of a player for whom these places do not exist."""
+        notes = copy(self)
+        notes.places, notes.unsearched = (
+            [p for p in some if p not in places] for some in (self.places, self.unsearched)
+        )
+        notes.seen = {thing: place for thing, place in self.seen.items() if place not in places}
+        return notes
 
     def next_to_search(self) -> dict[str, str]:
         """Find, for each kind of place, the unsearched one with the highest number that is not within reach."""

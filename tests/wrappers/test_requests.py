@@ -1,0 +1,56 @@
+import gymnasium
+import pytest
+
+import households
+from tjpo_gym import GroupRunner
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.demonstrations import gather_examples
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.rollout.players import Expert
+
+HELPDESK = {"env": "tjpo_gym/Helpdesk-v0", "prompt": "{observation}", "request_rate": 0.25}
+
+
+def expert_episodes(count, **settings):
+    environments = Environments(TrainConfig(**settings), None, None)
+    with GroupRunner(lambda: environments.for_warm_start(expert=True), group_size=1) as runner:
+        return [group.episodes[0] for group in runner.collect(Expert(), range(count))]
+
+
+def test_that_share_of_tasks_has_a_request_and_the_cases_plan_obeys_it():
+    episodes = expert_episodes(200, **HELPDESK)
+    asked = [episode for episode in episodes if "Do not use" in episode.initial_observation]
+    assert 35 < len(asked) < 65
+    assert all(episode.success for episode in episodes)
+    assert not any(
+        f'"{episode.initial_info["blocked"]}"' in step.command for episode in asked for step in episode.steps
+    )
+
+
+@pytest.mark.parametrize("expert", ["random", "fixed"])
+def test_alfworlds_expert_searches_around_the_forbidden_places(tmp_path, expert):
+    kind = "pick_heat_then_place_in_recep"
+    game = households.game(kind, moved={"apple 1": ["desk 1"], "apple 2": ["cabinet 2"]})
+    households.write(tmp_path, game, f"{kind}-Home/trial_1")
+    arguments = {"data_dir": str(tmp_path), "expert": expert}
+    episodes = expert_episodes(30, env=households.ALFWORLD, env_kwargs=arguments, request_rate=1)
+    played = {(e.initial_info["blocked"], " ".join(step.command for step in e.steps)) for e in episodes}
+    assert all(episode.success for episode in episodes)
+    assert not any(f"go to {blocked}" in commands for blocked, commands in played)
+    assert (len(played) == 2) == (expert == "fixed")
+
+
+@pytest.mark.parametrize("in_rl", [True, False])
+def test_rl_may_do_without_them_and_the_evaluation_never_has_them(in_rl):
+    config = TrainConfig(**HELPDESK, requests_in_rl=in_rl, warm_start_steps=1, warm_start_tasks=30, ways=3)
+    environments = Environments(config, None, None)
+    envs = environments.for_training(), environments.for_evaluation()
+    assert [any("Do not" in env.reset(seed=seed)[0] for seed in range(30)) for env in envs] == [in_rl, False]
+    prompts = [example.prompt for example in gather_examples(config, environments)]
+    assert any("Do not" in prompt for prompt in prompts)
+    assert {prompt[-5:] for prompt in prompts} == {"Way 0", "Way 1", "Way 2"}
+
+
+def test_an_environment_without_cases_is_refused():
+    with pytest.raises(ValueError, match="intervention_cases"):
+        Environments(TrainConfig(request_rate=0.5), lambda: gymnasium.make("tjpo_gym/Sokoban-v0"), None)

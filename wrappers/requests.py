@@ -1,0 +1,42 @@
+"""Lets a share of the training tasks ask the agent to do without one of its strategies."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.records import Info, InterventionCase
+from tjpo_gym.wrappers.constraint import Constraint
+
+
+class Requests(gymnasium.Wrapper):
+    """With probability `rate`, a reset starts one of the `cases` under a `Constraint`, in place of an ordinary task."""
+
+    def __init__(self, env: gymnasium.Env, rate: float, cases: Sequence[InterventionCase]) -> None:
+        super().__init__(env)
+        self._rate, self._constraint, self._rng = rate, Constraint(env, cases=cases), np.random.default_rng()
+        self._playing = env
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        if seed is not None:
+            self._rng = np.random.default_rng(derive_seed("request", seed))
+        asks = self._rng.random() < self._rate and not (options or {}).get("task_id")
+        self._playing, self._steps = self._constraint if asks else self.env, 0
+        return self._playing.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        self._steps += 1
+        return self._playing.step(action)
+
+    def expert_action(self) -> str:
+        """Obey the request: by the environment's expert if it takes `avoid`, and else by the case's plan."""
+        advise = self.env.get_wrapper_attr("expert_action")
+        if self._playing is self.env:
+            return advise()
+        case = self._constraint.case
+        if "avoid" in inspect.signature(advise).parameters:
+            return advise(avoid=case.commands)
+        return case.plan[min(self._steps, len(case.plan) - 1)]

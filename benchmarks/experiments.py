@@ -45,6 +45,7 @@ class Suite:
     interventions: tuple[str, ...] = ()
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
+    draws_rollouts: bool = False  # Of the first task and seed, with all tools and with one down.
     credit_flags: str = ""
     most_length: float = math.inf  # As a multiple of GiGPO's.
     paper: dict[tuple[str, str], float] = field(default_factory=dict)  # TJPO's score over GiGPO's.
@@ -94,7 +95,7 @@ SUITES = {
             name="helpdesk",
             command="helpdesk-smol --no-eval-before --eval-tasks 64 --max-envs 128 --decode-batch-size 128",
             descriptors=("tools",),
-            weights=(0.5,),
+            weights=(0.5, 0.7, 1),
             learning_rates=(7.5e-5, 1.5e-4),
             functionals=("pairwise",),
             other_baselines=(("GRPO", "--diversity-weight 0 --base-advantage grpo"),),
@@ -105,6 +106,7 @@ SUITES = {
             ),
             interventions=("disruption",),
             cases=56,
+            draws_rollouts=True,
             on_routes=True,
         ),
     )

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from rollout_picture import draw_rollouts
+
 from experiments import BASELINE, Suite
 from tjpo_gym.scripts.page.charts import success_against_diversity
 from tjpo_gym.scripts.page.results import Estimate, Pool, read_result
@@ -30,9 +32,13 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
     with (sweeps / f"{suite.name}.csv").open("w", encoding="utf-8", newline="") as file:
         headings, rows = _outcomes(suite, sweep)
         csv.writer(file, lineterminator="\n").writerows([headings, *rows])
-    if not suite.on_routes:
-        (docs / "images").mkdir(parents=True, exist_ok=True)
-        picture = f"images/{suite.name}.svg"
+    (docs / "images").mkdir(parents=True, exist_ok=True)
+    picture = f"images/{suite.name}.svg"
+    if suite.draws_rollouts:
+        names = {"GiGPO": baseline.label, "TJPO": next(one.label for one in plain if one.label.startswith("TJPO"))}
+        first_seed = {method: [folders[name][0], folders[f"{name}, disruption"][0]] for method, name in names.items()}
+        (docs / picture).write_text(draw_rollouts(first_seed), encoding="utf-8")
+    elif not suite.on_routes:
         svg = success_against_diversity(plain, suite.descriptors[0], with_legend=True)
         (docs / picture).write_text(svg, encoding="utf-8")
         parts.insert(2, f"![Success against diversity]({picture})")

@@ -1,9 +1,7 @@
 """The entry point of the `tjpo` command."""
 
-import ctypes
 import io
 import os
-import platform
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,13 +21,11 @@ _SUBCOMMANDS = {
     "play": play,
 }
 _USAGE_ERROR, _SIGNALLED = 2, 128
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     sys.path.append("")  # So that `--env module:Name-v0` finds a module in the current folder.
-    _keep_freed_memory()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it holds few characters.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -50,11 +46,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("tjpo: interrupted.", *getattr(stop, "__notes__", ()), file=sys.stderr)
         return _SIGNALLED + getattr(stop, "signal_number", signal.SIGINT)
     return 0
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the system, or each pass would fault their pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)

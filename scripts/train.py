@@ -55,6 +55,8 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
     presets = {preset: (text, _in_sections(config)) for preset, (text, config) in PRESETS.items()}
     settings = _flat(tyro.extras.overridable_config_cli(presets, description=__doc__, args=arguments, **_TYRO))
     settings |= {"preset": name} | {key: settings[key] and with_line_breaks(settings[key]) for key in _TEXTS}
+    if settings["prompt"] and settings["context"] == "messages" and "context" not in flags_in(arguments):
+        settings["context"] = "prompt"
     return TrainConfig(**settings | _for_the_environment(settings, PRESETS[arguments[0]][1], flags_in(arguments)))
 
 

@@ -54,7 +54,7 @@ class Conversation(gymnasium.Wrapper, RecordConstructorArgs):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._tools, self._calls = tools_of(self.env) or [], 0
+        self._tools, self._calls, self._listed = tools_of(self.env) or [], 0, set[str]()
         system = _joined(self._system_prompt, system_prompt_of(self.env), optional_attribute(self.env, "rules"))
         task = info.get("task") if str(info.get("task")) not in str(observation) else None
         self._opening = [
@@ -90,7 +90,10 @@ class Conversation(gymnasium.Wrapper, RecordConstructorArgs):
 
     def _with_actions(self, observation: Any, info: Info) -> str:
         actions = "" if self._calls_tools else ", ".join(listed_actions(info))
-        return _joined(observation, actions and f"Admissible actions: {actions}")
+        # Only the opening's list can stand for later ones, since any other turn may be left out.
+        is_known = self._listed == {actions}
+        self._listed.add(actions)
+        return _joined(observation, actions and not is_known and f"Admissible actions: {actions}")
 
     def _observe(self, observation: Any, info: Info) -> tuple[str, Info]:
         while len(self._turns) > 1 and not self._fits(self._chat(self._messages())):

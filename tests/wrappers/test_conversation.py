@@ -115,3 +115,14 @@ def test_wrong_uses_are_named():
         Conversation(Walk())
     with pytest.raises(InputError, match="one of tags, raw, boxed, tool-calls, or module:attribute; got 'box'"):
         ParseAction(Walk(), reply_format="box")
+
+
+def test_the_admissible_actions_are_not_repeated_until_they_have_changed():
+    class Listing(Walk):
+        def info(self):
+            return {"admissible_actions": ("forward", "back") if self.place else ("wait", "back")}
+
+    env = Conversation(ParseAction(Listing(), reply_format="raw"))
+    env.reset(seed=0)
+    chat = json.loads([env.step(command) for command in ("wait", "back", "forward")][-1][0])
+    assert ["Admissible" in message["content"] for message in chat["messages"][::2]] == [True, False, True, True]

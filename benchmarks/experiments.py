@@ -47,6 +47,7 @@ class Suite:
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
     draws_rollouts: bool = False  # Of the first task and seed, with all tools and with one down.
     credit_flags: str = ""
+    least_success: float = 0.0
     most_length: float = math.inf  # As a multiple of GiGPO's.
     paper: dict[tuple[str, str], float] = field(default_factory=dict)  # TJPO's score over GiGPO's.
 
@@ -95,7 +96,8 @@ SUITES = {
             name="helpdesk",
             command="helpdesk-smol --no-eval-before --eval-tasks 64 --max-envs 128 --decode-batch-size 128",
             descriptors=("tools",),
-            weights=(0.5, 0.7, 1),
+            weights=(0.5, 0.7),
+            least_success=0.9,
             learning_rates=(7.5e-5, 1.5e-4),
             functionals=("pairwise",),
             other_baselines=(("GRPO", "--diversity-weight 0 --base-advantage grpo"),),

@@ -127,7 +127,7 @@ def choose_weight(tried: dict[float, dict[str, Any]], baseline: dict[str, Any], 
     kept = [
         weight
         for weight, figures in tried.items()
-        if figures["success"] >= baseline["success"] - MOST_SUCCESS_LOST
+        if figures["success"] >= max(baseline["success"] - MOST_SUCCESS_LOST, suite.least_success)
         and figures["mean_length"] <= baseline["mean_length"] * suite.most_length
     ]
     return max(kept, key=lambda weight: suite.aim(tried[weight], descriptor) or 0, default=min(tried))

@@ -26,8 +26,9 @@ class LocalEngine:
         self._prefix_cache = PrefixCache(keeps_turns=packed.conversations)
         self._drafter = Drafter()
         self._layers = prepacked(packed.model) if packed.is_cpu_fp32 else {}
-        self._text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        self._may_close_action = cache(lambda token: ACTION_END[-1] in self._text([token]))
+        # No closure may hold `self`, or the engine's caches would outlive it until the garbage collector runs.
+        self._text = text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._may_close_action = cache(lambda token: ACTION_END[-1] in text([token]))
 
     @torch.no_grad()  # Not inference mode, in which autocast converts every weight again for every token.
     def complete(self, requests: Sequence[Request]) -> list[Completion]:

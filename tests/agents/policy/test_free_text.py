@@ -1,4 +1,5 @@
 import json
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -194,3 +195,12 @@ def test_drafts_save_passes_and_change_no_reply(architecture, monkeypatch):
     for without, *others in zip(engine_of(policy).complete(requests), plain, drafted, strict=True):
         assert [(without.tokens, pytest.approx(without.logprobs, abs=1e-3))] * 2 == others
     assert len({reply.tokens for reply in plain}) > 2
+
+
+def test_an_engine_and_its_caches_are_freed_without_the_garbage_collector():
+    policy = random_policy(replies="free")
+    sampler = policy.sampler(engine := engine_of(policy))
+    sampler(turns(PROMPTS))
+    alive = weakref.ref(engine)
+    del sampler, engine
+    assert alive() is None

@@ -136,6 +136,7 @@ def test_a_constrained_export_stands_alone_and_says_that_it_needs_load(run):
 
 
 @pytest.mark.parametrize("flags", ["--env mine:Doors-v0", "--env tjpo_gym/Helpdesk-v0"])
+@pytest.mark.slow
 def test_the_cards_code_gives_a_free_text_agents_reply_under_plain_generate(
     small_model, pretrained_name, joining, flags
 ):

@@ -35,7 +35,7 @@ class Side:
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         self.model, self.tokenizer, self.config = model, tokenizer, config
         self.environments = Environments(config, None, None)
-        self.runner = GroupRunner(partial(self.environments.for_training, expert=True), group_size=config.group_size)
+        self.runner = GroupRunner(partial(self.environments.for_warm_start, expert=True), group_size=config.group_size)
         self.words = [self.encode(f" {word}")[-1] for word in WORDS]
 
     def encode(self, text: str) -> list[int]:

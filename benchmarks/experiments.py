@@ -45,7 +45,7 @@ class Suite:
     interventions: tuple[str, ...] = ()
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
-    draws_rollouts: bool = False  # Of the first task and seed, with all tools and with one down.
+    draws_rollouts: bool = False  # Of one task with the first seed, with all tools and with one down.
     credit_flags: str = ""
     least_success: float = 0.0
     most_length: float = math.inf  # As a multiple of GiGPO's.

@@ -14,7 +14,16 @@ _BOX, _LINE, _COLUMN = 60, 22, 440
 
 
 def draw_rollouts(folders: Mapping[str, list[Path]]) -> str:
-    """Return an SVG with a column for each method, and in it the first task of each of its evaluations."""
+    """Return an SVG with a column for each method, from its plain evaluation and its one under a disruption.
+
+    Of the cases that block the first case's tool, the one shown has the last method's median success.
+    """
+    played = {method: list(map(read_episodes, pair)) for method, pair in folders.items()}
+    plain, cases = list(played.values())[-1]
+    tool_down = next(iter(cases)).partition(" without ")[2]
+    pairs = [(task, case) for task in plain if (case := f"{task} without {tool_down}") in cases]
+    pairs.sort(key=lambda pair: sum(episode.success for episode in cases[pair[1]][0].episodes))
+    shown = pairs[(len(pairs) - 1) // 2]
     colours: dict[str, str] = {}
     parts, bottom, palette = [], 0, cycle(_COLOURS)
 
@@ -28,11 +37,11 @@ def draw_rollouts(folders: Mapping[str, list[Path]]) -> str:
             x += _BOX
         yield _text("won", x + 2, y, 'fill="#17702e"') if episode.success else _text("lost", x + 2, y, 'fill="#b22"')
 
-    for column, (method, evaluations) in enumerate(folders.items()):
+    for column, (method, evaluations) in enumerate(played.items()):
         x, y = 12 + column * _COLUMN, 24
         parts.append(_text(method, x, y, 'font-size="17" font-weight="bold"'))
-        for folder in evaluations:
-            episodes = next(iter(read_episodes(folder).values()))[0].episodes
+        for groups, task in zip(evaluations, shown, strict=True):
+            episodes = groups[task][0].episodes
             blocked = episodes[0].initial_info.get("blocked")
             title = f"With {blocked} down" if blocked else episodes[0].initial_observation
             parts.append(_text(title, x, y := y + _LINE + 4, 'fill="#555"'))

@@ -20,6 +20,7 @@ _AS_TEXT = tyro.conf.arg(constructor=cast(type, str | None), help_behavior_hint=
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
     | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every", "env_threads", "eval_before"}
+    | {"engine", "engine_url", "sharding"}
 )
 # These change the rest of a run. A resume takes them all the same, since errors advise it, and says so.
 CHANGEABLE_ON_RESUME = frozenset(
@@ -43,6 +44,12 @@ class RunConfig:
     """Decides the initial weights, the training tasks and every sample."""
     device: str = "auto"
     """Such as cpu, cuda or cuda:1. By default, the best one present."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """Under torchrun, fsdp shares the weights and the optimizer's state out among the processes."""
+    engine: Literal["local", "vllm"] = "local"
+    """What samples free-text replies: the trainer's own model, or a vLLM server."""
+    engine_url: str = "http://127.0.0.1:8000"
+    """That server's address. It must see the run folder under the same path."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +166,7 @@ class ModelConfig:
     lora_alpha: PositiveFloat | None = None
     """The adapter's output is scaled by this over its rank. By default, twice the rank."""
     lora_targets: tuple[str, ...] = ()
-    """Adapt only the layers of these names, such as q_proj v_proj."""
+    """Adapt only the layers of these names, such as q_proj v_proj, or the experts' weights, such as gate_up_proj."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of the arithmetic. The weights that are trained stay in fp32."""
     gradient_checkpointing: bool = False
@@ -226,7 +233,8 @@ class RLConfig:
     dual_clip: float | None = None
     """The most that a ratio counts for where the advantage is negative."""
     importance_cap: PositiveFloat | None = None
-    """Weigh each token's loss by the trainer's probability over the sampler's, up to this cap. 2 is usual."""
+    """Weigh each token's loss by the trainer's probability over the sampler's, up to this cap.
+    By default, 2 with an engine other than the local one."""
     kl_weight: NonNegativeFloat = 0.0
     """The weight of the penalty on the KL divergence from the model with which RL starts."""
     entropy_weight: NonNegativeFloat = 0.0
@@ -324,6 +332,8 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             )
         if self.resume and (self.overwrite or not self.out):
             raise InputError("resume needs the run's folder as out, and cannot be combined with overwrite.")
+        if not self.engine_url.startswith(("http://", "https://")):
+            raise InputError(f"engine_url must be such as {RunConfig.engine_url}; got {self.engine_url!r}.")
         if self.dual_clip is not None and self.dual_clip <= 1:
             raise InputError(f"dual_clip must be above 1, or None; got {self.dual_clip}.")
         if self.lora_rank and not self.model:

@@ -1,12 +1,14 @@
 """Plays each evaluation task once for each rollout, and says what came of it."""
 
+import sys
 from functools import partial
 from typing import Any
 
 from gymnasium.wrappers import TimeLimit
+from tqdm import tqdm
 
 from tjpo_gym import metrics
-from tjpo_gym.agents.agent import eval_decoding, load_agent
+from tjpo_gym.agents.agent import load_agent
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
@@ -20,17 +22,41 @@ from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Group, Policy, Step
 from tjpo_gym.rollout.players import Expert, random_player
 
+_SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 1.0, 20.0
+
 SCRIPTED: dict[str, Policy] = {"expert": Expert(), "random": random_player}
 
 
-def evaluate(
-    player: LanguagePolicy | Policy, config: TrainConfig, environments: Environments, parallel: DataParallel
-) -> Evaluation:
+class _Progress(tqdm):
+    """Counts episodes, and steps too, since long episodes end together. Off a terminal, it prints a line at times."""
+
+    def __init__(self, episodes: int, *, hidden: bool) -> None:
+        self._steps, pause = 0, _SECONDS_ON_A_TERMINAL if sys.stderr.isatty() else _SECONDS_IN_A_LOG
+        options: dict[str, Any] = {"delay": pause, "mininterval": pause, "maxinterval": pause, "miniters": 0}
+        super().__init__(total=episodes, desc="Evaluation", unit="episode", leave=False, disable=hidden, **options)
+
+    def count(self, steps: int, ended: int) -> None:
+        self._steps += steps
+        self.set_postfix_str(f"{self._steps} steps", refresh=False)
+        self.update(ended)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if sys.stderr.isatty():
+            super().display(msg, pos)
+        elif msg is None:
+            print(f"Evaluation: {self.n} of {self.total} episodes, {self.postfix}", file=sys.stderr, flush=True)
+
+
+def evaluate(player: Policy, config: TrainConfig, environments: Environments, parallel: DataParallel) -> Evaluation:
     """Play the evaluation's tasks, and return the figures and the episodes."""
-    if isinstance(player, LanguagePolicy):
-        player = player.decoded_with(eval_decoding(config)).sampler()
     make_env = partial(environments.for_evaluation, expert=isinstance(player, Expert))
-    with environments.runner(make_env, config.eval_rollouts) as runner, memory_advice("sampling"):
+    episodes = len(environments.eval_tasks[:: parallel.size]) * config.eval_rollouts
+    with (
+        environments.runner(make_env, config.eval_rollouts) as runner,
+        memory_advice("sampling"),
+        _Progress(episodes, hidden=parallel.rank > 0) as progress,
+    ):
+        runner._on_steps = progress.count
         groups = parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
     figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
     dropped = 1 - figures["episodes"] / (len(environments.eval_tasks) * config.eval_rollouts)
@@ -42,6 +68,7 @@ def evaluate_by_name(name: str, config: TrainConfig, environments: Environments)
     config, player = environments.config, SCRIPTED.get(name) or load_agent(name, environments.config).policy
     if isinstance(player, LanguagePolicy):
         environments.fit_prompts_to(player)
+        player = player.sampler()
     return evaluate(player, config, environments, DataParallel(choose_device(config)))
 
 

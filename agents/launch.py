@@ -18,6 +18,7 @@ from tjpo_gym.rollout.local_pool import EnvFactory
 
 if TYPE_CHECKING:
     from tjpo_gym.agents.agent import Agent
+    from tjpo_gym.agents.sampling.engine import Engine
 
 
 def train(
@@ -27,6 +28,7 @@ def train(
     make_eval_env: EnvFactory | None = None,
     advantage: Estimator | None = None,
     loss: Callable[[Any, Any, Any], Any] | None = None,
+    engine: "Engine | None" = None,
 ) -> Path:
     """Train a policy and return its run folder. Under torchrun, call it in every process.
 
@@ -39,7 +41,15 @@ def train(
         advantage: Gives a group's step advantages, one array for each episode, in place of those in `config`.
         loss: Maps one reply's `logprobs`, `old_logprobs` and `advantages`, each a tensor (tokens,), to the loss of each
             token, in place of `config.policy_loss`.
+        engine: Samples the free-text replies, in place of `config.engine`. It has the methods `complete(requests)` and
+            `update_weights(folder)`.
     """
+    if engine and not all(hasattr(engine, name) for name in ("complete", "update_weights")):
+        raise InputError(f"engine must have the methods complete and update_weights; got {engine!r}.")
+    if (engine or config.engine == "vllm") and config.replies != "free":
+        raise InputError("only the local engine can constrain replies; use it, or set replies to free.")
+    if not engine and config.engine == "vllm" and not config.model:
+        raise InputError("a vLLM server cannot serve the tiny model; give the one that it serves as model.")
     if advantage and config.max_success_drop and config.diversity_weight:
         raise InputError("max_success_drop tunes the weight of the credit, and a custom advantage has none.")
     origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
@@ -56,9 +66,9 @@ def train(
         from tjpo_gym.agents.environments import Environments
         from tjpo_gym.agents.pipeline import run_pipeline
 
-        train_another = partial(train, make_env=make_env, make_eval_env=make_eval_env, loss=loss)
+        train_another = partial(train, make_env=make_env, make_eval_env=make_eval_env, loss=loss, engine=engine)
         environments = Environments(config, make_env, make_eval_env)
-        return run_pipeline(environments, advantage, loss, locked, signals, train_another)
+        return run_pipeline(environments, advantage, loss, engine, locked, signals, train_another)
 
 
 def load(source: str | os.PathLike[str], *, device: str = "auto", trust_remote_code: bool = False) -> "Agent":

@@ -1,54 +1,68 @@
 """The stages of a run, in order: load the model, warm start, RL, and the evaluations between them."""
 
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tjpo_gym.agents import warm_start
-from tjpo_gym.agents.agent import load_model, make_policy
+from tjpo_gym.agents.agent import eval_decoding, load_model, make_policy
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.demonstrations import Example, gather_examples
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.evaluation import conditions, evaluate
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
+from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.pretrained import save_pretrained
 from tjpo_gym.agents.model.tiny import build_tiny
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run import checkpoints, run_folder
 from tjpo_gym.agents.run.lock import LockedFolder
-from tjpo_gym.agents.run.monitor import check_trackers, read_metrics
-from tjpo_gym.agents.run.run import Run
+from tjpo_gym.agents.run.monitor import MOST_SAMPLER_GAP, check_trackers, read_metrics
+from tjpo_gym.agents.run.resources import require_resources
+from tjpo_gym.agents.run.run import Evaluation, Run
 from tjpo_gym.agents.run.run_folder import atomically
+from tjpo_gym.agents.run.samplers import Samplers
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
+from tjpo_gym.agents.sampling.engine import Engine
+from tjpo_gym.agents.sampling.vllm_engine import VllmEngine, VllmServer
 from tjpo_gym.agents.trainer import Loss, train_rl
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Estimator
 from tjpo_gym.tuning import TunedWeight
 
+_IMPORTANCE_CAP = 2.0  # For an engine's samples, unless the settings have one.
+
 
 def run_pipeline(
     environments: Environments,
     advantage: Estimator | None,
     loss: Loss | None,
+    engine: Engine | None,
     locked: LockedFolder | None,
     signals: Signals,
     train_another: Callable[[TrainConfig], Path],
 ) -> Path:
     """Train a policy, and return its run folder. Under torchrun, only rank 0 has the `locked` folder and writes."""
     config = environments.config
-    parallel = DataParallel(choose_device(config))
+    parallel = _parallelism(config, signals)
     check_trackers(config)
+    server = VllmServer(config.engine_url) if config.engine == "vllm" and not engine else None
     folder: Path = parallel.broadcast(lambda: locked and locked.folder)
     saved = parallel.broadcast(lambda: checkpoints.newest_intact(folder) if config.resume else None)
+    require_resources(config, str(saved or config.model or ""), parallel, folder, has_engine=bool(engine or server))
     with memory_advice("loading the model"):
         policy, examples = _starting_policy(config, environments, parallel, saved)
     needs_sft = config.warm_start_steps > (checkpoints.read_progress(saved).warm_start_steps if saved else 0)
     targets = warm_start.sft_targets(policy, examples, config, environments) if needs_sft else []
+    if server:
+        engine = VllmEngine(server, policy.tokenizer, batch_size=config.decode_batch_size, sends=bool(locked))
+        engine.require_model(policy.packed.config)
     if locked:
         locked.begin(config, replaces=[run_folder.EVALUATION] if config.resume else run_folder.WRITTEN)
         device = parallel.device if parallel.size == 1 else f"{parallel.size} processes"
@@ -56,9 +70,20 @@ def run_pipeline(
             f"{config.env}, descriptor {config.descriptor}, {policy.model.num_parameters():,} parameters on {device}"
         )
         print(f"{locked.origin['method']}: {about}, " + (f"from {saved}" if saved else f"run folder {folder}"))
+        if config.model:
+            print(_path_taken(policy.packed, server.url if server else type(engine).__name__ if engine else None))
+    samplers = Samplers(policy, parallel, engine, folder / run_folder.ENGINE_WEIGHTS)
 
-    evaluate_policy = partial(evaluate, policy, config, environments, parallel)
-    with Run(policy, config, parallel, evaluate_policy, signals, locked, saved) as run:
+    def evaluate_policy() -> Evaluation:
+        with samplers.sampler(eval_decoding(config)) as sampler:
+            return evaluate(sampler, config, environments, parallel)
+
+    with samplers, Run(policy, config, parallel, samplers, evaluate_policy, signals, folder, locked, saved) as run:
+        if server and engine and (gap := samplers.measure_gap(engine)) > MOST_SAMPLER_GAP:
+            raise server.error(
+                f"has another model, {server.name}: its log-probabilities are {gap:.2f} from those of {config.model}. "
+                "Start it again with that one."
+            )
         fingerprints = checkpoints.take_fingerprints(environments.tasks_fingerprint, environments.module)
         if locked:
             checkpoints.warn_of_changes(run.progress.fingerprints, fingerprints)
@@ -74,17 +99,17 @@ def run_pipeline(
             tunes = config.max_success_drop and config.diversity_weight
             if tunes and len(run.progress.baseline_success) < config.iterations:
                 start = folder / run_folder.BASELINE / "start"
-                if locked and not run.progress.iterations:
-                    _save_model(policy, start)
+                if not run.progress.iterations:
+                    _save_model(policy, start, parallel)
                 parallel.barrier()
                 run.progress.baseline_success = _success_without_credit(config, start, train_another)
                 run.progress.tuned = run.progress.tuned or TunedWeight(config.diversity_weight)
             with memory_advice("updating"):
-                train_rl(policy, environments, config, run, parallel, advantage, loss)
+                cap = config.importance_cap or (_IMPORTANCE_CAP if engine else None)
+                train_rl(policy, environments, replace(config, importance_cap=cap), run, parallel, advantage, loss)
+        _save_model(policy, folder / run_folder.MODEL, parallel)
+        figures, groups = run.last_evaluation or evaluate_policy()
 
-    if locked:
-        _save_model(policy, folder / run_folder.MODEL)
-    figures, groups = run.last_evaluation or evaluate_policy()
     if locked:
         summary = {"method": locked.origin["method"], "model": str(folder / run_folder.MODEL)}
         summary |= conditions(config, environments, groups) | figures
@@ -95,11 +120,34 @@ def run_pipeline(
     return folder
 
 
-def _save_model(policy: LanguagePolicy, folder: Path) -> None:
-    with run_folder.writing(folder):
-        folder.parent.mkdir(exist_ok=True)
-    with atomically(folder) as unfinished:
-        save_pretrained(policy.model, policy.tokenizer, unfinished)
+def _parallelism(config: TrainConfig, signals: Signals) -> DataParallel:
+    if config.sharding == "none":
+        return DataParallel(choose_device(config))
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        logging.getLogger(__name__).warning("Warning: sharding does not act in one process; start more by torchrun.")
+        return DataParallel(choose_device(config))
+    from tjpo_gym.agents.optim.sharding import ShardedDataParallel  # Slow to import, and most runs do without.
+
+    return ShardedDataParallel(choose_device(config), signals.deferred)
+
+
+def _path_taken(packed: PackedModel, engine: str | None) -> str:
+    """Say which shortcuts the model gets."""
+    if packed.supports_trees(1):
+        limit = f", in sequences of up to {packed.longest_tree:,} tokens" if packed.longest_tree else ""
+        path = f"Shared prefixes are computed once{limit}."
+    else:
+        path = f"Prefixes are not shared for {packed.config.model_type} models, which run in padded batches."
+    return path + (f" Replies come from {engine}." if engine else "")
+
+
+def _save_model(policy: LanguagePolicy, folder: Path, parallel: DataParallel) -> None:
+    model = parallel.for_saving(policy.model)
+    if parallel.rank == 0:
+        with run_folder.writing(folder):
+            folder.parent.mkdir(exist_ok=True)
+        with atomically(folder) as unfinished:
+            save_pretrained(model, policy.tokenizer, unfinished)
 
 
 def _success_without_credit(config: TrainConfig, start: Path, train: Callable[[TrainConfig], Path]) -> list[float]:
@@ -130,6 +178,7 @@ def _starting_policy(
         texts = warm_start.texts_of(examples, environments.reply_format.writer())
         seed = derive_seed("weights", config.seed)
         model, tokenizer = build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
-    policy = make_policy(model.to(parallel.device), tokenizer, config)
+    policy = make_policy(parallel.place(model, bf16=config.precision == "bf16"), tokenizer, config)
+    policy.packed.most_passes = parallel.most if parallel.is_sharded else None
     environments.fit_prompts_to(policy)
     return policy, examples

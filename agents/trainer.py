@@ -15,7 +15,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 
 from tjpo_gym.advantages import (
     Advantages,
@@ -28,6 +27,7 @@ from tjpo_gym.advantages import (
 )
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.optim.batches import (
     MicroBatch,
     Minibatch,
@@ -37,7 +37,7 @@ from tjpo_gym.agents.optim.batches import (
     recompute_old_logprobs,
 )
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
+from tjpo_gym.agents.optim.optimizer import clip_gradients, lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.run import Run
 from tjpo_gym.agents.sampling.engine import Decoding
@@ -72,7 +72,7 @@ def train_rl(
     started, and changes nothing where there is one.
     """
     policy = policy.decoded_with(Decoding(temperature=config.temperature))
-    reference = policy.frozen_copy() if config.kl_weight else None
+    reference = Reference(policy.model) if config.kl_weight else None
     optimizer = make_adam(policy.model, config.learning_rate, config.weight_decay)
     descriptor = environments.descriptors[environments.descriptor]
 
@@ -83,17 +83,18 @@ def train_rl(
         for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
             if tuned := run.progress.tuned:  # Under `max_success_drop`, the weight moves after each iteration.
                 config = replace(config, diversity_weight=tuned.weight)
-            sampler, played = policy.sampler(), 0
             groups: list[Group] = []
             terms: list[Terms] = []
-            for _ in range(MAX_SAMPLING_ROUNDS if config.dynamic_sampling else 1):
-                # Dynamic sampling plays a new task for each group in which no term, the credit included, teaches.
-                if wanted := config.groups - sum(has_advantage(*parts.values()) for parts in terms):
-                    with run.phase("rollout"):
-                        tasks = [derive_seed("training", config.seed, iteration, played + i) for i in range(wanted)]
-                        groups, played = groups + parallel.collect(runner, sampler, tasks), played + wanted
-                    with run.phase("advantage"):
-                        terms += map(terms_of, groups[len(terms) :])
+            played = 0
+            with run.sampler(policy.decoding) as sampler:
+                for _ in range(MAX_SAMPLING_ROUNDS if config.dynamic_sampling else 1):
+                    # Dynamic sampling plays a new task for each group in which no term, the credit included, teaches.
+                    if wanted := config.groups - sum(has_advantage(*parts.values()) for parts in terms):
+                        with run.phase("rollout"):
+                            tasks = [derive_seed("training", config.seed, iteration, played + i) for i in range(wanted)]
+                            groups, played = groups + parallel.collect(runner, sampler, tasks), played + wanted
+                        with run.phase("advantage"):
+                            terms += map(terms_of, groups[len(terms) :])
             del sampler  # Its KV caches.
 
             steps = steps_with_advantages(groups, terms, drop_idle=config.dynamic_sampling)
@@ -174,7 +175,7 @@ def steps_with_advantages(
 
 def update_policy(
     policy: LanguagePolicy,
-    reference: LanguagePolicy | None,
+    reference: Reference | None,
     optimizer: torch.optim.Optimizer,
     steps: Sequence[TrainingSample],
     iteration: int,
@@ -214,7 +215,9 @@ def update_policy(
             else:  # The sum adds the rows of the positive and the negative advantages, which gives (tokens,).
                 loss = policy_loss(log_ratio, batch.logprobs, batch.advantages, config).sum(dim=0)
             if config.importance_cap:  # Truncated importance sampling corrects for tokens that another policy drew.
-                loss = loss * (old_logprobs - batch.sampler_logprobs).exp().clamp(max=config.importance_cap)
+                weights = (old_logprobs - batch.sampler_logprobs).exp().clamp(max=config.importance_cap)
+                loss = loss * weights
+                sums["importance_weight"] += batch.total(weights)
             loss = loss - config.entropy_weight * batch.counts * batch.entropy
             if batch.reference_logprobs is not None:
                 kl = kl_penalty(batch.logprobs, batch.reference_logprobs)
@@ -237,7 +240,7 @@ def update_policy(
                 recompute_old_logprobs(policy, minibatches[index + 1 :][: len(epoch)])
 
         parallel.all_reduce_gradients(policy.model)
-        grad_norm = clip_grad_norm_(policy.model.parameters(), config.max_grad_norm).item()
+        grad_norm = clip_gradients(policy.model, config.max_grad_norm)
         require_finite_update(optimizer, sums["loss"], grad_norm)
         sums.update(grad_norm=grad_norm, learning_rate=float(scheduler.get_last_lr()[0]), merged_rows=minibatch.size)
         optimizer.step()

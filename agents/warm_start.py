@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 
 import numpy as np
-from torch.nn.utils import clip_grad_norm_
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.demonstrations import Example, gather_examples
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.optim.data_parallel import DataParallel
-from tjpo_gym.agents.optim.optimizer import lr_schedule, make_adam, require_finite_update
+from tjpo_gym.agents.optim.optimizer import clip_gradients, lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
 from tjpo_gym.agents.run.run import Run
 from tjpo_gym.errors import InputError
@@ -61,13 +60,13 @@ def train_sft(
     for _ in run.sft_steps(optimizer):
         batch = list(islice(stream, size))
         num_tokens, total = sum(target.num_scored_tokens for target in batch), 0.0
-        for _, logprobs, _ in policy.score(parallel.shard(batch, batch)):
-            loss = -logprobs.sum() / num_tokens
-            loss.backward()
-            total += loss.item()
-        parallel.all_reduce_gradients(policy.model)
         with run.updating():
-            grad_norm = clip_grad_norm_(policy.model.parameters(), config.max_grad_norm).item()
+            for _, logprobs, _ in policy.score(parallel.shard(batch, batch)):
+                loss = -logprobs.sum() / num_tokens
+                loss.backward()
+                total += loss.item()
+            parallel.all_reduce_gradients(policy.model)
+            grad_norm = clip_gradients(policy.model, config.max_grad_norm)
             require_finite_update(optimizer, total := parallel.all_reduce({"loss": total})["loss"], grad_norm)
             run.log_sft(loss=total, grad_norm=grad_norm, learning_rate=float(scheduler.get_last_lr()[0]))
             optimizer.step()

@@ -4,6 +4,8 @@ A script decides each reply from the episode's random stream. Each side does all
 made to say what the script says, so all sides see the same valid episodes with replies of the same length.
 """
 
+import json
+import math
 import zlib
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import shop
 import torch
 
 from tjpo_gym import Group, GroupRunner, Reply, Turn
@@ -18,13 +21,15 @@ from tjpo_gym.advantages import grpo
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import make_adam
-from tjpo_gym.agents.sampling.engine import seed_of
+from tjpo_gym.agents.sampling.engine import Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.agents.trainer import advantage_terms, steps_with_advantages, update_policy
 from tjpo_gym.rollout.players import Expert
 
+MEDIAN_LENGTH, SIGMA, ANSWER_LENGTH = 160, 0.7, 24
 EXPERT = Expert(noise=0.25)
 WORDS = "the a box is on in to left right up down go take open need first then so it must I see room find put".split()  # noqa: SIM905
 
@@ -35,7 +40,8 @@ class Side:
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         self.model, self.tokenizer, self.config = model, tokenizer, config
         self.environments = Environments(config, None, None)
-        self.runner = GroupRunner(partial(self.environments.for_warm_start, expert=True), group_size=config.group_size)
+        make_env = partial(self.environments.for_warm_start, expert=not self.environments.tools)
+        self.runner = GroupRunner(make_env, group_size=config.group_size)
         self.words = [self.encode(f" {word}")[-1] for word in WORDS]
 
     def encode(self, text: str) -> list[int]:
@@ -43,35 +49,53 @@ class Side:
 
     def script(self, turns: Sequence[Turn]) -> list[list[int]]:
         """The expert's action, or now and then a random one. In free text, a thought of random words comes first."""
+        end = [self.tokenizer.eos_token_id]
+        if self.environments.tools:
+            return [self._call_or_answer(turn) + end for turn in turns]
+        if self.config.reply_format == "raw":
+            return [self._filler(turn, 1) + end for turn in turns]
         actions = [self.encode(reply.text) for reply in EXPERT(turns)]
         if self.config.replies == "constrained":
             return actions
         start, end = self.encode("<think>"), self.encode("</think>")
-        room = self.config.max_reply_tokens - len(start) - len(end)
         return [
-            [*start, *turn.rng.choice(self.words, room - len(action)).tolist(), *end, *action]
+            [*start, *self._filler(turn, len(start + end + action)), *end, *action]
             for turn, action in zip(turns, actions, strict=True)
         ]
 
     def steps_of(self, groups: Sequence[Group]) -> list[tuple[Any, float]]:
         if self.config.base_advantage == "grpo":
-            terms = [{"": grpo([[reward_of(e.steps[0].action)] for e in group.episodes])} for group in groups]
+            rewards = [[[0] * (len(e.steps) - 1) + [reward_of(e.steps[-1].action)] for e in g.episodes] for g in groups]
+            terms = [{"": grpo(own)} for own in rewards]
         else:
             descriptor = self.environments.descriptors[self.environments.descriptor]
             terms = [advantage_terms(group, descriptor, self.config) for group in groups]
         return steps_with_advantages(groups, terms)
 
+    def _filler(self, turn: Turn, taken: int) -> list[int]:
+        """Random words for the rest of a reply. A short one fills its limit, and a long one's length is log-normal."""
+        length = most = self.config.max_reply_tokens
+        if most > MEDIAN_LENGTH:
+            length = min(round(turn.rng.lognormal(math.log(MEDIAN_LENGTH), SIGMA)), most)
+        return turn.rng.choice(self.words, max(length - taken, 1)).tolist()
+
+    def _call_or_answer(self, turn: Turn) -> list[int]:
+        if sum(message["role"] == "tool" for message in json.loads(turn.observation)["messages"]) < shop.CALLS:
+            return self.encode(shop.random_call(turn.rng))
+        return self.encode("So") + turn.rng.choice(self.words, ANSWER_LENGTH).tolist()
+
 
 def reward_of(reply: str) -> float:
-    """For one turn. The game's own reward would mostly tie, and we would then skip the update that TRL makes."""
+    """For GRPO. The task's own reward would mostly tie, and we would then skip the update that TRL makes."""
     return zlib.crc32(reply.encode()) % 100 / 100
 
 
 class Ours(Side):
-    def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
+    def __init__(self, model: Any, tokenizer: Any, config: TrainConfig, *, static: bool | None = None) -> None:
         super().__init__(model, tokenizer, config)
+        self.static = static
         self.policy = make_policy(model, tokenizer, config)
-        self.reference = self.policy.frozen_copy() if config.kl_weight else None
+        self.reference = Reference(model) if config.kl_weight else None
         self.optimizer, self.parallel = make_adam(model, config.learning_rate), DataParallel(model.device)
 
     def iterate(self, tasks: Sequence[int]) -> tuple[list[Group], float]:
@@ -92,22 +116,26 @@ class Ours(Side):
         return play
 
     def _writer(self) -> Any:
-        engine = ScriptedEngine(self.policy.packed, self.tokenizer, batch_size=self.config.decode_batch_size)
+        size = self.config.decode_batch_size
+        engine = ScriptedEngine(self.policy.packed, self.tokenizer, batch_size=size, static=self.static)
         sampler = self.policy.sampler(engine)
 
         def play(turns: Sequence[Turn]) -> list[Reply]:
             rngs = [np.random.default_rng(index) for index in range(len(turns))]
-            engine.scripts = {seed_of(rng): iter(tokens) for rng, tokens in zip(rngs, self.script(turns), strict=True)}
+            engine.scripts = dict(zip(map(seed_of, rngs), self.script(turns), strict=True))
             return sampler([Turn(turn.observation, turn.info, rng) for turn, rng in zip(turns, rngs, strict=True)])
 
         return play
 
 
 class ScriptedEngine(LocalEngine):
-    scripts: dict[int, Any]  # The tokens that are left to say, by the present state of their request's stream.
+    """Carries each token of the script in place of its random number, and says it after drawing another."""
 
-    def draw(self, logprobs: torch.Tensor, rngs: Sequence[np.random.Generator]) -> torch.Tensor:
-        scripts = [self.scripts.pop(seed_of(rng)) for rng in rngs]
-        drawn = super().draw(logprobs, rngs)
-        self.scripts.update(zip(map(seed_of, rngs), scripts, strict=True))
-        return drawn.new_tensor([next(script) for script in scripts])
+    scripts: dict[int, list[int]]  # By the request's seed.
+
+    def quantiles(self, request: Request, count: int) -> np.ndarray:
+        return np.resize(self.scripts[request.seed], count)
+
+    def draw(self, logprobs: torch.Tensor, quantiles: torch.Tensor) -> torch.Tensor:
+        super().draw(logprobs, quantiles / logprobs.shape[1])
+        return quantiles.long()

@@ -11,11 +11,13 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import shop
 import torch
 import tyro
 from transformers import Qwen2Config, Qwen2ForCausalLM
@@ -34,8 +36,8 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.scripts.presets import PRESETS
 
-RANDOM_QWEN = "random-qwen"
-QWEN_SHAPE = {
+SIDES: dict[str, Any] = {"ours": Ours, "static": partial(Ours, static=True), "plain": PlainLoop, "trl": Trl}
+_QWEN = {
     "hidden_size": 1536,
     "intermediate_size": 8960,
     "num_hidden_layers": 28,
@@ -43,6 +45,8 @@ QWEN_SHAPE = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
+_SMALL = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 1024}
+SHAPES = {"random-qwen": _QWEN, "random-small": _QWEN | _SMALL | {"num_attention_heads": 4, "initializer_range": 0.1}}
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Timing(NamedTuple):
     episodes: str  # A fingerprint.
     steps: int
     distinct_tokens: float | None
+    decoding_shapes: int
 
 
 def workloads(options: Options) -> dict[str, TrainConfig]:
@@ -76,15 +81,20 @@ def workloads(options: Options) -> dict[str, TrainConfig]:
     if options.recipe:
         return {"sokoban": replace(sokoban, **common), "alfworld": replace(alfworld, **common)}
     on_cpu = choose_device(replace(smol, **common)).type == "cpu"
-    common |= {"precision": "fp32", "token_budget": 1024} if on_cpu else {"precision": "bf16", "token_budget": 8192}
+    common |= {"precision": "fp32", "token_budget": 2048} if on_cpu else {"precision": "bf16", "token_budget": 8192}
     common |= {"gradient_checkpointing": False, "max_reply_tokens": 32}
     grpo: dict[str, Any] = {"base_advantage": "grpo", "kl_weight": 0.0, "entropy_weight": 0.0, "dual_clip": None}
+    grpo |= {"groups": 2 if options.quick else 4, "minibatch_size": None}
+    one_turn = replace(sokoban, env_kwargs={"max_steps": 1}, **common | grpo)
+    tools: dict[str, Any] = {"dataset": shop.ROWS, "reward": shop.score, "tools": shop.TOOLS, "max_reply_tokens": 48}
     return {
         "sokoban_vs_plain": replace(smol, groups=2 if options.quick else 4, **common),
         "alfworld_vs_plain": replace(
             alfworld, groups=1, env_kwargs={"max_steps": 3 if options.quick else 10}, **common
         ),
-        "vs_trl": replace(sokoban, groups=2 if options.quick else 4, env_kwargs={"max_steps": 1}, **common | grpo),
+        "vs_trl": one_turn,
+        "tools_vs_trl": TrainConfig(context="messages", reply_format="tool-calls", **common | grpo | tools),
+        "long_vs_trl": replace(one_turn, groups=1 if options.quick else 2, max_reply_tokens=512, reply_format="raw"),
     }
 
 
@@ -92,22 +102,18 @@ class Worker:
     """One side of a comparison, in its own process."""
 
     side: Any
-    flops = 0.0
+    flops, shapes = 0.0, set[tuple[int, int]]()
 
     @classmethod
     def start(cls, name: str, config: TrainConfig) -> None:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        model, tokenizer = random_qwen(config) if config.model == RANDOM_QWEN else load_pretrained(str(config.model))
-        model.to(choose_device(config))
+        model, tokenizer = load(config)
         cls.count_flops_of(model)
         # An untimed pass, which pages in the weights and the kernels.
         model(input_ids=torch.zeros((2, 64), dtype=torch.long, device=model.device)).logits.sum().backward()
         model.zero_grad()
-        if name == "plain":
-            cls.side = PlainLoop(model, tokenizer, config, pass_tokens=max(2048, config.token_budget))
-        else:
-            cls.side = (Ours if name == "ours" else Trl)(model, tokenizer, config)
+        cls.side = SIDES[name](model, tokenizer, config)
 
     @classmethod
     def count_flops_of(cls, model: Any) -> None:
@@ -121,6 +127,7 @@ class Worker:
         def count_layers(_: Any, arguments: Any, inputs: dict[str, Any]) -> None:
             tokens, mask = inputs["input_ids"], inputs.get("attention_mask")
             keys = (tokens if mask is None else mask).shape[-1]
+            cls.shapes |= {(len(tokens), keys)} if tokens.shape[1] == 1 else set()
             add(tokens.numel() * (weights + 2 * shape.num_hidden_layers * shape.hidden_size * keys))
 
         model.base_model.register_forward_pre_hook(count_layers, with_kwargs=True)
@@ -140,7 +147,7 @@ class Worker:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         distinct = distinct_share([step.extra.reply for step in steps]) if isinstance(side, Ours) else None
         played = fingerprint(repr([(step.action, step.observation) for step in steps]))
-        return Timing(seconds, cls.flops, peak / 1e9, grad_norm, played, len(steps), distinct)
+        return Timing(seconds, cls.flops, peak / 1e9, grad_norm, played, len(steps), distinct, len(cls.shapes))
 
 
 def distinct_share(choices: list[Any]) -> float:
@@ -149,15 +156,28 @@ def distinct_share(choices: list[Any]) -> float:
     return len(Row(Query(sequence, [()]) for sequence in sorted(set(sequences))).tokens) / sum(map(len, sequences))
 
 
-def random_qwen(config: TrainConfig) -> tuple[Any, Any]:
+def load(config: TrainConfig) -> tuple[Any, Any]:
+    name = str(config.model)
+    model, tokenizer = random_qwen(config, SHAPES[name]) if name in SHAPES else load_pretrained(name)
+    if "tools" in config.env_kwargs:  # TRL reads calls only under the templates that it knows.
+        from trl.chat_template_utils import qwen2_5_chat_template
+
+        tokenizer.chat_template = qwen2_5_chat_template
+    return model.to(choose_device(config)), tokenizer
+
+
+def random_qwen(config: TrainConfig, shape: dict[str, Any]) -> tuple[Any, Any]:
     environments = Environments(config, None, None)
-    examples = gather_examples(replace(config, warm_start_tasks=50), environments)
+    teacher = "random" if environments.tools else "expert"
+    examples = gather_examples(replace(config, warm_start_tasks=50, warm_start_from=teacher), environments)
     texts = warm_start.texts_of(examples, environments.reply_format.writer())
-    tokenizer = train_tokenizer([*texts, " " + " ".join(WORDS), "<think></think>"])
-    tokenizer.add_special_tokens({"eos_token": "<end>", "pad_token": "<end>"})
+    tokenizer = train_tokenizer([*texts, " " + " ".join(WORDS), "<think></think> <tool_call></tool_call>"])
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"})
+    tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
     tokenizer.chat_template = "{{ messages[0].content }}"
     torch.manual_seed(0)
-    return Qwen2ForCausalLM(Qwen2Config(**QWEN_SHAPE, eos_token_id=tokenizer.eos_token_id)), tokenizer
+    with choose_device(config):
+        return Qwen2ForCausalLM(Qwen2Config(**shape, eos_token_id=tokenizer.eos_token_id)), tokenizer
 
 
 def measure(config: TrainConfig, sides: list[str], repeats: int) -> dict[str, list[Timing]]:
@@ -199,7 +219,7 @@ def compare(ours: list[Timing], theirs: list[Timing]) -> float:
 def main(options: Options) -> None:
     results: dict[str, float | None] = {}
     for key, config in workloads(options).items():
-        results[key], baseline = None, "trl" if key == "vs_trl" else "plain"
+        results[key], baseline = None, "trl" if key.endswith("trl") else "plain"
         if options.only and key not in options.only:
             continue
         print(key, flush=True)

@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, RepetitionPenaltyLogi
 
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.agent import make_policy
+from tjpo_gym.agents.model.packed_model import TREE_MODELS
 from tjpo_gym.agents.model.tiny import train_tokenizer
 from tjpo_gym.agents.sampling.engine import Decoding
 
@@ -28,12 +29,27 @@ ARCHITECTURES = {
     "bloom-alibi": ("bloom", SHAPE),
     "mamba-recurrent": ("mamba", {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4}),
 }
+_COMMON = LLAMA_SHAPE | {"pad_token_id": 0}
+_EXPERTS = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_OWN = dict.fromkeys(("gpt_oss", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"), _EXPERTS)
+_OWN |= {name: {"num_key_value_heads": 2} for name in ("gpt2", "gpt_neox")}
+_LINEAR = {f"linear_{name}": size for name, size in (("key_head_dim", 8), ("value_head_dim", 8), ("num_key_heads", 2))}
+_LINEAR |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+# Each family that gets trees, and some of each kind that do not.
+FAMILIES = {name: (name, _COMMON | _OWN.get(name, {})) for name in sorted(TREE_MODELS)} | {
+    "falcon": ("falcon", SHAPE),
+    "lfm2": ("lfm2", _COMMON | {"layer_types": ["conv", "full_attention"]}),
+    "mpt": ("mpt", {"d_model": 32, "n_layers": 2, "n_heads": 2, "initializer_range": 0.3}),
+    "opt": ("opt", SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3}),
+    "qwen3_5_text": ("qwen3_5_text", _COMMON | _LINEAR),
+    "rwkv": ("rwkv", {"hidden_size": 16, "num_hidden_layers": 2}),
+}
 
 
 def random_model(architecture="llama"):
     # "10" is not among the words, so its first token is that of "1".
     tokenizer = train_tokenizer([*PROMPTS, *(f"<action>{c.replace('10', '1')}</action>" for c in COMMANDS)])
-    model_type, shape = ARCHITECTURES[architecture]
+    model_type, shape = (FAMILIES | ARCHITECTURES)[architecture]
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer) + 2, bos_token_id=0, eos_token_id=0, **shape)
     model = AutoModelForCausalLM.from_config(config)

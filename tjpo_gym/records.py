@@ -1,6 +1,7 @@
 """The records that environments, policies, the runner and the trainer exchange."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +70,14 @@ class Reply:
 
     text: str
     extra: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class PendingReply:
+    """Stands for a reply that an engine is still sampling. `to_reply` makes it of the future's result."""
+
+    future: Future[Any]
+    to_reply: Callable[[Any], Reply]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

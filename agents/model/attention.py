@@ -1,4 +1,4 @@
-"""Attention under a tree's mask on a CPU, whose kernel computes every score, masked or not."""
+"""Attention under a 4D mask, where the stock function copies shared keys and a CPU computes even masked scores."""
 
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ def blocks_of(mask: Tensor, heads_a_key: int) -> Blocks | None:
     rows, _, queries, width = mask.shape
     if queries <= 4 * _BLOCK:
         return Blocks(mask.repeat_interleave(heads_a_key, dim=2), None) if heads_a_key > 1 else None
+    if not mask.is_cpu:
+        return None
     mask = pad(mask, (0, 0, 0, -queries % _BLOCK), value=torch.finfo(mask.dtype).min).view(rows, -1, _BLOCK, width)
     seen = mask.amax(dim=2) == 0
     if (most := int(seen.sum(dim=2).max())) > min(_MOST_KEYS, 0.75 * width):

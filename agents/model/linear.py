@@ -1,4 +1,4 @@
-"""Faster linear layers for a CPU in fp32. They give what the model's own give, but for rounding."""
+"""Faster linear layers. They give what the model's own give, but for rounding."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,8 +22,19 @@ def fuse_adapters(model: torch.nn.Module) -> None:
 
 
 @torch.no_grad()
-def prepacked(model: Any) -> Forwards:
-    """Copy the present weights for sampling: with their adapters merged in, and in the layout that oneDNN reads.
+def for_sampling(model: Any, dtype: torch.dtype) -> Forwards:
+    """Copy the present weights into the form in which they are read fastest."""
+    if dtype == torch.float32:
+        return _prepacked(model) if model.device.type == "cpu" else {}
+    return {
+        layer: partial(linear, weight=layer.weight.to(dtype), bias=layer.bias)
+        for layer in model.modules()
+        if type(layer) is torch.nn.Linear and layer.weight.dtype != dtype and "forward" not in vars(layer)
+    }
+
+
+def _prepacked(model: Any) -> Forwards:
+    """Copy the weights with their adapters merged in, and in the layout that oneDNN reads.
 
     An ordinary product lays its weights out again at each call, which for a few tokens costs as much as the rest.
     """

@@ -1,6 +1,7 @@
 """Runs a Hugging Face causal model on packed rows."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,13 @@ from tjpo_gym.agents.model.prefix_cache import PrefixCache, stacked
 from tjpo_gym.errors import InputError
 
 # Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
-_TREE_MODELS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+TREE_MODELS = frozenset(
+    {"cohere", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2", "gpt_neox", "gpt_oss", "granite", "granitemoe"}
+    | {"llama", "mistral", "mixtral", "olmo", "olmo2", "olmo3", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"}
+    | {"qwen3_moe", "smollm3", "stablelm", "starcoder2"}
+)
+# Their state takes in padding whatever the mask says, so only prompts of one length are batched.
+_UNPADDED_MODELS = ("recurrent_gemma", "rwkv", "xlstm")
 _TREE_ATTENTION = ("eager", "sdpa", attention.NAME)
 # The arithmetic that takes about as long as the fixed cost of a pass.
 _CPU_PASS_FLOPS, _GPU_PASS_FLOPS = 2e10, 5e12
@@ -39,11 +46,18 @@ class PackedModel:
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self.tokens_run, self.conversations = 0, conversations  # In a conversation, each prompt extends the last.
         weights = model.num_parameters(exclude_embeddings=True)
-        self.is_cpu_fp32 = model.device.type == "cpu" and not bf16
-        if self.is_cpu_fp32 and weights >= _WEIGHTS_WORTH_JOINING:
+        self.prefill_budget = token_budget * self.config.num_hidden_layers
+        arguments = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+        self.takes_padding = "attention_mask" in arguments and self.config.model_type not in _UNPADDED_MODELS
+        self.takes_positions = "position_ids" in arguments
+        # Under sharding, it gives the most passes that any process has.
+        self.most_passes: Callable[[int], int] | None = None
+        is_cpu_fp32 = model.device.type == "cpu" and not bf16
+        if is_cpu_fp32 and weights >= _WEIGHTS_WORTH_JOINING:
             fuse_adapters(model)
-            if self.config.model_type in _TREE_MODELS and self.config._attn_implementation == "sdpa":
-                self.config._attn_implementation = attention.NAME
+        is_worth_it = (is_cpu_fp32 or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING
+        if is_worth_it and self.config.model_type in TREE_MODELS and self.config._attn_implementation == "sdpa":
+            self.config._attn_implementation = attention.NAME
         self._packer = Packer(
             token_budget=token_budget,
             attention_width=weights / (2 * self.config.num_hidden_layers * self.config.hidden_size),
@@ -53,11 +67,17 @@ class PackedModel:
 
     def supports_trees(self, longest: int) -> bool:
         return (
-            self.config.model_type in _TREE_MODELS
+            self.config.model_type in TREE_MODELS
             and self.config._attn_implementation in _TREE_ATTENTION
-            # Our mask would override the window, for every row of a pass.
-            and longest <= (getattr(self.config, "sliding_window", None) or longest)
+            and longest <= (self.longest_tree or longest)
         )
+
+    @property
+    def longest_tree(self) -> int | None:
+        """Our mask would override a sliding window. And LongRoPE turns all of a pass otherwise beyond its limit."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        limit = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        return min(filter(None, [getattr(self.config, "sliding_window", None), limit]), default=None)
 
     def require_room(self, tokens: int) -> None:
         if tokens > (self.context or tokens):
@@ -71,9 +91,9 @@ class PackedModel:
         longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
         self.require_room(longest)
         if not self.supports_trees(longest):
-            return self._packer.as_chains(queries)
+            return self._in_lockstep(self._packer.as_chains(queries))
         if not (prefix and queries and self._packer.join_prompts):
-            return self._packer.as_trees(queries)
+            return self._in_lockstep(self._packer.as_trees(queries))
         self._fit(prefix, [query.prompt for query in queries])
         return self._packer.as_trees(queries, prefix.longest_prefix)
 
@@ -147,6 +167,15 @@ class PackedModel:
         """Turn (rows, queries, keys) booleans into a 4D mask. Eager attention would add booleans as 0 and 1."""
         zeros = torch.zeros(visible.shape, dtype=self.dtype, device=visible.device)
         return zeros.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
+
+    def _in_lockstep(self, batches: Iterator[list[Row]]) -> Iterator[list[Row]]:
+        """Add idle passes under sharding, where each pass gathers weights and sums gradients over all processes."""
+        own = list(batches) if self.most_passes else []
+        idle = self.most_passes(len(own)) - len(own) if self.most_passes else 0
+        yield from own or batches
+        for _ in range(idle):
+            if (logits := self.forward([Row([Query((0, 0), [()])])], [(0, 1)])[0]).requires_grad:
+                (0 * logits.sum()).backward()
 
     def _fit(self, prefix: PrefixCache, prompts: Sequence[Tokens]) -> None:
         # A prompt's last token must be run, for its logits.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from logging import getLogger
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -11,7 +12,14 @@ import torch
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GradientCheckpointingLayer,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import find_adapter_config_file, has_file, logging
 
 from tjpo_gym.agents.model.devices import is_out_of_memory, without_cudnn_attention
@@ -41,7 +49,10 @@ def load_pretrained(
         # A small update is lost in a bf16 weight, so only those that LoRA freezes are kept in it.
         dtype = torch.bfloat16 if bf16 and (lora_rank or is_adapter) else torch.float32
         options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
-        model = _load_adapter(source, lora_rank, options) if is_adapter else _load_whole(source, options)
+        if is_adapter:
+            model = _load_adapter(source, lora_rank, options)
+        else:
+            model = _load_whole(source, options, own_class=bool(lora_rank))
         if is_adapter and not has_file(source, "tokenizer_config.json"):  # peft saves none.
             source = model.active_peft_config.base_model_name_or_path
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
@@ -69,13 +80,14 @@ def load_pretrained(
     return model, tokenizer
 
 
-def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()  # Or each checkpoint would draw one.
     try:
         with as_os_error():
             model.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+            if tokenizer:
+                tokenizer.save_pretrained(folder)
     finally:
         if had_bars:
             logging.enable_progress_bar()
@@ -114,8 +126,11 @@ def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def _load_whole(source: str, options: dict[str, Any]) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options)
+def _load_whole(source: str, options: dict[str, Any], *, own_class: bool) -> Any:
+    """Load the text model of a checkpoint, or with `own_class` any vision tower too, so that an adapter's names fit."""
+    config = own_class and AutoConfig.from_pretrained(source, trust_remote_code=options["trust_remote_code"])
+    auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    loaded: Any = auto.from_pretrained(source, output_loading_info=True, **options)
     model, report = loaded
     if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
         raise ValueError(f"{model.config.model_type} is an encoder, whose tokens see those that follow them.")
@@ -125,12 +140,13 @@ def _load_whole(source: str, options: dict[str, Any]) -> Any:
 
 
 def _load_adapter(source: str, lora_rank: int, options: dict[str, Any]) -> Any:
-    from peft import PeftConfig, PeftModel  # Slow to import, and most runs do without.
+    from peft import PeftConfig, PeftModel, load_peft_weights  # Slow to import, and most runs do without.
 
     adapter = PeftConfig.from_pretrained(source)
     if lora_rank and lora_rank != getattr(adapter, "r", None):
         raise ValueError(f"it is an adapter whose rank is not {lora_rank}; set lora_rank to 0 to train it further.")
-    base = _load_whole(str(adapter.base_model_name_or_path), options)
+    own_class = any(".language_model." in name for name in load_peft_weights(source, "cpu"))
+    base = _load_whole(str(adapter.base_model_name_or_path), options, own_class=own_class)
     return PeftModel.from_pretrained(base, source, is_trainable=True)
 
 
@@ -139,21 +155,36 @@ def _with_new_adapter(model: Any, rank: int, alpha: Any, targets: Sequence[str],
     from transformers import Conv1D
 
     layers = [f".{name}" for name, _ in model.named_modules()]
-    if unknown := [target for target in targets if not any(name.endswith(f".{target}") for name in layers)]:
+    # A mixture's experts are no layers, but a stack of matrices in one parameter.
+    experts = {
+        name.rpartition(".")[2] for name, one in model.named_parameters() if one.ndim == 3 and ".experts." in name
+    }
+    if unknown := [one for one in targets if one not in experts and not any(at.endswith(f".{one}") for at in layers)]:
         linear = {
             name.rpartition(".")[2] for name, one in model.named_modules() if isinstance(one, torch.nn.Linear | Conv1D)
         }
-        raise InputError(f"lora_targets has {unknown[0]!r}, and the model's layers are {', '.join(sorted(linear))}.")
+        raise InputError(
+            f"lora_targets has {unknown[0]!r}, and the model's layers are {', '.join(sorted(linear | experts))}."
+        )
     adapter = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=alpha,
-        target_modules=list(targets) or "all-linear",
+        target_modules=[target for target in targets if target not in experts] if targets else "all-linear",
+        target_parameters=[f"experts.{target}" for target in targets if target in experts] or None,
+        exclude_modules=r"(?!.*language_model\.).*" if hasattr(model.config, "vision_config") else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
-            return get_peft_model(model, adapter)
+            adapted = get_peft_model(model, adapter)
         except ValueError as error:
             raise InputError(f"{model.config.model_type} models cannot use lora_rank: {error}") from error
+    if experts and not targets and not any(".experts." in name and "lora_" in name for name in adapted.state_dict()):
+        getLogger(__name__).warning(
+            "Warning: LoRA leaves out this model's experts, which hold most of its weights. "
+            "To adapt them, name %s in --lora-targets, beside the layers that you want.",
+            " ".join(sorted(experts)),
+        )
+    return adapted

@@ -1,27 +1,30 @@
-"""The reference model of the KL penalty: a frozen copy of the model with which RL starts."""
+"""The reference model of the KL penalty: the weights with which RL starts."""
 
-from collections.abc import Mapping
-from copy import deepcopy
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 
-def frozen_copy(model: Any) -> Any:
-    """Copy the trained weights, and share those that are frozen, so that under LoRA only the adapter is copied."""
-    shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    return deepcopy(model, shared).requires_grad_(False)
+class Reference:
+    """A copy of the trained weights alone, so that under LoRA it is an adapter, and under sharding a shard."""
 
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.weights = {name: weight.detach().clone() for name, weight in self._trained.items()}
 
-def copied_weights(reference: Any, model: Any) -> dict[str, torch.Tensor]:
-    """Return, by name, the reference's weights that it does not share with the model."""
-    return {name: reference.get_parameter(name) for name, weight in model.named_parameters() if weight.requires_grad}
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Make the model the reference within this block."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
 
-
-def restore_weights(reference: Any, model: Any, stored: Mapping[str, torch.Tensor]) -> None:
-    """Load the `stored` weights. A checkpoint may have none for a new adapter, whose output was zero."""
-    for name, weight in copied_weights(reference, model).items():
-        if stored:
-            weight.copy_(stored[name])
-        elif "lora_B" in name:
-            weight.zero_()
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, weight in self._trained.items():
+            present = weight.detach().clone()
+            weight.copy_(self.weights[name])
+            self.weights[name] = present

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, TokenizedReply
 from tjpo_gym.errors import InputError
@@ -96,11 +97,13 @@ def make_minibatches(
 
 
 def micro_batches(
-    policy: LanguagePolicy, reference: LanguagePolicy | None, minibatch: Minibatch, *, entropy: bool
+    policy: LanguagePolicy, reference: Reference | None, minibatch: Minibatch, *, entropy: bool
 ) -> Iterator[MicroBatch]:
     """Run the policy on the mini-batch, with gradients, in forward passes of about `token_budget` tokens."""
-    rows = minibatch.rows
-    references = _logprobs_of(reference, rows) if reference else []
+    rows, references = minibatch.rows, []
+    if reference:
+        with reference.swapped_in():
+            references = _logprobs_of(policy, rows)
     for indices, logprobs, entropies in policy.score([row.reply for row in rows], entropy=entropy):
         columns = logprobs.new_tensor(
             [

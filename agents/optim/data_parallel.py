@@ -3,14 +3,17 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
+from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.policy.base import TokenizedReply
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Group, Policy
@@ -22,6 +25,10 @@ _TIMEOUT = timedelta(hours=2)  # A process whose episodes end early waits for th
 
 
 class DataParallel:
+    """Each process holds the whole model. The methods that have nothing to do here act under sharding."""
+
+    is_sharded = False
+
     def __init__(self, device: torch.device) -> None:
         launched = int(os.environ.get("WORLD_SIZE", 1))
         # Without `cpu`, processes on a CPU would each train alone.
@@ -33,6 +40,29 @@ class DataParallel:
         if self.size != launched:
             raise InputError(f"{launched} processes were started, but they cannot work together on {device}.")
         self.device = self.accelerator.device if self.size > 1 else device
+
+    def place(self, model: Any, *, bf16: bool) -> Any:
+        return model.to(self.device)
+
+    def unsharded(self, packed: PackedModel) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def for_saving(self, model: Any) -> Any:
+        return model
+
+    def save_shards(self, tensors: dict[str, torch.Tensor], folder: Path | None) -> None:
+        """Write this process's shard of each tensor."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Enclose work that no process may leave alone. If another is stopping, it raises KeyboardInterrupt instead."""
+        return nullcontext()
+
+    def stop(self, *, can_save: bool) -> bool:
+        """Tell the other processes that this one is stopping, and say whether a checkpoint can be saved."""
+        return can_save
+
+    def most(self, count: int) -> int:
+        return max(self._gather(count))
 
     def broadcast(self, compute: Callable[[], Any]) -> Any:
         return self._gather([compute()] if self.rank == 0 else [])[0][0]

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -34,6 +35,12 @@ def lr_schedule(
         return min(rising, 1 - position / total) if shape == "linear" else 1.0
 
     return LambdaLR(optimizer, factor)
+
+
+def clip_gradients(model: torch.nn.Module, max_norm: float) -> float:
+    """Scale the gradient down to `max_norm`, and return the norm that it had, over all shards."""
+    norm: Any = clip_grad_norm_(model.parameters(), max_norm)
+    return (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).item()
 
 
 def require_finite_update(optimizer: Optimizer, loss: float, grad_norm: float) -> None:

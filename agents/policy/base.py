@@ -9,7 +9,6 @@ import torch
 
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Tokens
-from tjpo_gym.agents.model.reference import frozen_copy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.sampling.engine import Decoding
 from tjpo_gym.contract.replies import ACTION_END, FORMATS, ReplyFormat, as_call, write_plain_call
@@ -72,13 +71,6 @@ class LanguagePolicy(ABC):
     def decoded_with(self, decoding: Decoding) -> Self:
         policy = copy(self)
         policy.decoding = decoding
-        return policy
-
-    def frozen_copy(self) -> Self:
-        """Return a policy that keeps the present weights, as the reference of the KL penalty."""
-        policy = copy(self)
-        policy.packed = copy(self.packed)
-        policy.model = policy.packed.model = frozen_copy(self.model)
         return policy
 
     @abstractmethod

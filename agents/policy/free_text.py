@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -12,10 +13,11 @@ from tjpo_gym.agents.model.packed_model import PackedModel, Place
 from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
 from tjpo_gym.agents.policy.prompts import PromptEncoder
-from tjpo_gym.agents.sampling.engine import Engine, Request, seed_of
+from tjpo_gym.agents.sampling.engine import Completer, Completion, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.contract.replies import ReplyFormat
-from tjpo_gym.records import Policy, Reply, Turn
+from tjpo_gym.errors import InputError
+from tjpo_gym.records import PendingReply, Policy, Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
 
 _LOGITS_AT_ONCE = 2**25
@@ -48,8 +50,8 @@ class FreeTextPolicy(LanguagePolicy):
         special = self.tokenizer.all_special_ids
         self._unspoken = {token for token in self.stop_tokens if token in special or not self.ends_with_action}
 
-    def sampler(self, engine: Engine | None = None) -> Policy:
-        return partial(self._reply, engine or LocalEngine(self.packed, self.tokenizer, batch_size=self.batch_size))
+    def sampler(self, engine: Completer | None = None) -> Policy:
+        return partial(self._replies, engine or LocalEngine(self.packed, self.tokenizer, batch_size=self.batch_size))
 
     def score(self, replies: Sequence[FreeTextReply], *, entropy: bool = False) -> Iterator[Scores]:
         # The last token is only predicted, so the model need not read it.
@@ -92,14 +94,23 @@ class FreeTextPolicy(LanguagePolicy):
         normalizers, entropies = torch.cat(measured)[sources].T
         return logits[sources, targets].float() / self.decoding.temperature - normalizers, entropies
 
-    def _reply(self, engine: Engine, turns: Sequence[Turn]) -> list[Reply]:
-        requests, replies = map_turns(self._request, turns), []
-        for turn, request, (tokens, logprobs) in zip(turns, requests, engine.complete(requests), strict=True):
-            # One number went into each token, and the episode's next turn must not use them again.
-            turn.rng.random(len(tokens))
-            text = request.open_thought + self.encode.decode(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
-            replies.append(Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs)))
-        return replies
+    def _replies(self, engine: Completer, turns: Sequence[Turn]) -> list[Any]:
+        requests = map_turns(self._request, turns)
+        if len(results := engine.complete(requests)) != len(requests):
+            raise InputError(f"the engine must complete each of {len(requests)} requests; it gave {len(results)}.")
+        return [
+            PendingReply(one, partial(self._reply, *asked)) if isinstance(one, Future) else self._reply(*asked, one)
+            for asked, one in zip(zip(turns, requests, strict=True), results, strict=True)
+        ]
+
+    def _reply(self, turn: Turn, request: Request, completion: Completion) -> Reply:
+        tokens, logprobs = tuple(map(int, completion[0])), tuple(map(float, completion[1]))
+        if not 0 < len(tokens) == len(logprobs):
+            raise InputError(f"the engine must give some tokens, each with its log-probability; got {completion!r}.")
+        # One number went into each token, and the episode's next turn must not use them again.
+        turn.rng.random(len(tokens))
+        text = request.open_thought + self.encode.decode(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
+        return Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs))
 
     def _request(self, turn: Turn) -> Request:
         prompt, seed = self.encode(turn.observation), seed_of(turn.rng)

@@ -5,6 +5,7 @@ import logging
 import random
 import re
 import sys
+import warnings
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.optim import Optimizer
 
 from tjpo_gym.agents.model.pretrained import as_os_error, save_pretrained
-from tjpo_gym.agents.model.reference import copied_weights, restore_weights
+from tjpo_gym.agents.model.reference import Reference
+from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.run_folder import (
     CHECKPOINTS,
@@ -31,7 +33,7 @@ from tjpo_gym.agents.run.run_folder import (
 )
 from tjpo_gym.tuning import TunedWeight
 
-_STATE, _TENSORS, _SUMS = "training.json", "training.safetensors", "SHA256SUMS"
+_STATE, _TENSORS, _SHARDS, _SUMS = "training.json", "training.safetensors", "shards", "SHA256SUMS"
 _NAME = re.compile(r"(warm-start|iteration)-(\d+)")
 _TASKS = "the tasks"
 
@@ -60,20 +62,22 @@ def save(
     progress: Progress,
     policy: LanguagePolicy,
     optimizer: Optimizer,
-    reference: LanguagePolicy | None,
+    reference: Reference | None,
+    parallel: DataParallel,
     *,
     keep: int,
 ) -> None:
-    """Write a checkpoint into the run's folder, and then delete all but the last `keep`."""
+    """Write a checkpoint into the run's folder, and then delete all but the last `keep`. All ranks call it."""
     tensors = {
         f"adam/{optimizer.param_groups[0]['param_names'][index]}/{kind}": tensor
         for index, state in optimizer.state_dict()["state"].items()
         for kind, tensor in state.items()
     }
-    if reference:
-        tensors |= {
-            f"reference/{name}": weight for name, weight in copied_weights(reference.model, policy.model).items()
-        }
+    tensors |= {f"reference/{name}": weight for name, weight in reference.weights.items()} if reference else {}
+    model = parallel.for_saving(policy.model)
+    if parallel.rank:
+        with writing(run / CHECKPOINTS):
+            return parallel.save_shards(tensors, None)
     # The user's environment, descriptor or estimator may draw from the global generators.
     generators = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state().numpy()}  # noqa: NPY002
     with writing(run / CHECKPOINTS) as folder:
@@ -81,9 +85,12 @@ def save(
         for left_by_a_kill in folder.glob(f".*{PARTIAL}"):
             remove(left_by_a_kill)
         with atomically(folder / progress.name) as partial:
-            save_pretrained(policy.model, policy.tokenizer, partial)
+            save_pretrained(model, policy.tokenizer, partial)
             with as_os_error():
-                save_file(tensors, partial / _TENSORS)
+                if parallel.is_sharded:
+                    parallel.save_shards(tensors, (partial / _SHARDS).absolute())
+                else:
+                    save_file(tensors, partial / _TENSORS)
             (partial / _STATE).write_text(as_json(asdict(progress) | {"generators": generators}), encoding="utf-8")
             names = sorted(file.relative_to(partial).as_posix() for file in partial.rglob("*") if file.is_file())
             (partial / _SUMS).write_bytes("".join(f"{_sum(partial / name)}  {name}\n" for name in names).encode())
@@ -95,20 +102,27 @@ def read_progress(path: Path) -> Progress:
     return read_json(path / _STATE, Progress)
 
 
-def restore_state(path: Path, policy: LanguagePolicy, optimizer: Optimizer, reference: LanguagePolicy | None) -> None:
-    """Load Adam's moments and the reference's weights. The policy has been loaded from the checkpoint already."""
-    index_of = {name: index for index, name in enumerate(optimizer.param_groups[0]["param_names"])}
-    moments: dict[int, dict[str, torch.Tensor]] = {}
-    weights = {}
-    for key, tensor in load_file(path / _TENSORS).items():
+def restore_state(path: Path, optimizer: Optimizer, reference: Reference | None) -> None:
+    """Load Adam's moments and the reference's weights, or this process's shard of them, however they were sharded."""
+    from torch.distributed import checkpoint  # Slow to import, and most runs do without.
+
+    (group,), moments = optimizer.param_groups, dict[int, dict[str, torch.Tensor]]()
+    index_of = {name: index for index, name in enumerate(group["param_names"])}
+    reader = checkpoint.HuggingFaceStorageReader(str(path / _SHARDS if (path / _SHARDS).is_dir() else path))
+    for name, weight in reference.weights.items() if reference else ():
+        if "lora_B" in name:  # A checkpoint may have no reference for a new adapter, whose output was zero.
+            weight.zero_()
+    targets = {}
+    for key in reader.read_metadata().state_dict_metadata:
         match key.split("/"):
             case "adam", name, kind:
-                moments.setdefault(index_of[name], {})[kind] = tensor.clone()
-            case "reference", name:
-                weights[name] = tensor
+                targets[key] = torch.zeros(()) if kind == "step" else torch.zeros_like(group["params"][index_of[name]])
+                moments.setdefault(index_of[name], {})[kind] = targets[key]
+            case "reference", name if reference:
+                targets[key] = reference.weights[name]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That each process reads by itself.
+        checkpoint.load(targets, storage_reader=reader, no_dist=True)
     optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-    if reference:
-        restore_weights(reference.model, policy.model, weights)
 
 
 def restore_generators(path: Path) -> None:
@@ -145,7 +159,8 @@ def _fault_in(path: Path) -> str | None:
     with reading(path):
         lines = (path / _SUMS).read_bytes().decode(errors="replace") if (path / _SUMS).is_file() else ""
         sums = {name: digest for digest, name in re.findall(r"^(\w{64})  ([\w./-]+)$", lines, re.MULTILINE)}
-        if len(sums) != lines.count("\n") or not {_STATE, _TENSORS} <= sums.keys():
+        last = _TENSORS if (path / _TENSORS).exists() else _STATE
+        if len(sums) != lines.count("\n") or not {_STATE, last} <= sums.keys():
             return f"{_SUMS} is not whole"
         for name, digest in sums.items():
             if not (path / name).is_file() or _sum(path / name) != digest:

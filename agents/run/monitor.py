@@ -36,6 +36,7 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group, decision_points
 from tjpo_gym.text import printable
 
+MOST_SAMPLER_GAP = 0.15  # As a mean. Rounding to bf16 gives several times less.
 _IDLE_ITERATIONS = 5
 _LINE = TypeAdapter(dict[str, int | float | None])
 
@@ -101,6 +102,8 @@ class Monitor:
             "check --reply-format and --max-reply-tokens, or add a warm start": line["invalid_rate"] == 1,
             f"the diversity credit has been 0 for {_IDLE_ITERATIONS} iterations; it needs three eligible episodes of a "
             "task whose descriptors differ, which `tjpo check` tries": self._idle_credit >= _IDLE_ITERATIONS,
+            f"the sampler's log-probabilities are over {MOST_SAMPLER_GAP} from the trainer's; check that the engine "
+            "has this run's weights, and that nothing else sends it any": (line["sampler_gap"] or 0) > MOST_SAMPLER_GAP,
         }
         for text in (text for text, shows in signs.items() if shows and text not in self._warned):
             self._warned.add(text)
@@ -167,6 +170,7 @@ def update_metrics(updates: Sequence[Mapping[str, float]], config: TrainConfig) 
     """Turn the trainer's sums for each mini-batch into means."""
     tokens = sum(update["tokens"] for update in updates) or 1
     shares = {"clip_fraction": "clipped"} | ({"kl": "kl"} if config.kl_weight else {})
+    shares |= {"importance_weight": "importance_weight"} if config.importance_cap else {}
     return {
         **{name: fmean(u[name] for u in updates) for name in ("loss", "merged_rows", "grad_norm", "learning_rate")},
         **{name: sum(update[key] for update in updates) / tokens for name, key in shares.items()},

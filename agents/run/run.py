@@ -14,10 +14,12 @@ from tqdm import tqdm
 from tjpo_gym.advantages import Advantages, has_advantage
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.model.devices import memory_advice
+from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run import checkpoints, monitor
 from tjpo_gym.agents.run.lock import LockedFolder
+from tjpo_gym.agents.run.samplers import Samplers
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import NotFiniteError
@@ -39,18 +41,21 @@ class Run:
         policy: LanguagePolicy,
         config: TrainConfig,
         parallel: DataParallel,
+        samplers: Samplers,
         evaluate: Callable[[], Evaluation],
         signals: Signals,
+        folder: Path,
         locked: LockedFolder | None,
         saved: Path | None,
     ) -> None:
         self._policy, self._config, self._parallel, self._evaluate = policy, config, parallel, evaluate
-        self._signals, self._locked, self._saved = signals, locked, saved
+        self._signals, self._folder, self._locked, self._saved = signals, folder, locked, saved
+        self.sampler = samplers.sampler
         self.progress = checkpoints.read_progress(saved) if saved else checkpoints.Progress()
         self.last_evaluation: Evaluation | None = None  # Of the present weights.
-        self._reference: LanguagePolicy | None = None
+        self._reference: Reference | None = None
         self._seconds: dict[str, float] = defaultdict(float)
-        self._unsaved, self._monitor = False, None
+        self._unsaved, self._is_changing, self._monitor = False, False, None
         if locked:
             monitor.rewind(
                 locked.folder, self.progress.iterations or 0, self.progress.transcript_bytes, afresh=not saved
@@ -64,9 +69,10 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            # Weights that give no finite output would only push out a checkpoint that is still of use.
-            if self._unsaved and not isinstance(error, NotFiniteError):
-                with self._signals.deferred():
+            with self._signals.deferred():
+                # Weights that give no finite output would only push out a checkpoint that is still of use.
+                can_save = self._unsaved and not isinstance(error, NotFiniteError)
+                if self._parallel.stop(can_save=can_save) if error and not self._is_changing else can_save:
                     self._save()
         finally:
             if self._monitor:
@@ -76,7 +82,7 @@ class Run:
         """Restore the optimizer if the run is resumed, and return the steps of the warm start that are left."""
         self._optimizer = optimizer
         if self._saved:
-            checkpoints.restore_state(self._saved, self._policy, optimizer, None)
+            checkpoints.restore_state(self._saved, optimizer, None)
         if self._monitor:
             self._monitor.rewind_sft(self.progress.warm_start_steps)
         self._bar = self._progress_bar("warm start", self.progress.warm_start_steps, self._config.warm_start_steps)
@@ -89,12 +95,12 @@ class Run:
         self._bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
 
     def iterations(
-        self, optimizer: Optimizer, reference: LanguagePolicy | None, *, before_evaluation: Callable[[], None]
+        self, optimizer: Optimizer, reference: Reference | None, *, before_evaluation: Callable[[], None]
     ) -> Iterator[int]:
         """Restore the optimizer and the reference if the run is resumed, and yield the iterations that are left."""
         self._optimizer, self._reference = optimizer, reference
         if self._saved and self.progress.iterations is not None:
-            checkpoints.restore_state(self._saved, self._policy, optimizer, reference)
+            checkpoints.restore_state(self._saved, optimizer, reference)
         else:
             with self._changing():
                 self.progress.iterations = 0
@@ -103,7 +109,8 @@ class Run:
             self._evaluate_if_due(start, before_evaluation)
         with self._progress_bar("RL", start, self._config.iterations) as self._bar:
             for iteration in self._bar:
-                self._started, self._tokens_before, self.last_evaluation = perf_counter(), self._tokens_run(), None
+                self._started, self._tokens_before = perf_counter(), self._policy.packed.tokens_run
+                self.last_evaluation = None
                 self._seconds.clear()
                 yield iteration
                 self._evaluate_if_due(iteration + 1, before_evaluation)
@@ -138,7 +145,7 @@ class Run:
         tasks: int,
     ) -> None:
         """Write the iteration's line of metrics. They cover all the `tasks` that were played, trained on or not."""
-        config, tokens = self._config, {"run": self._tokens_run() - self._tokens_before}
+        config, tokens = self._config, {"run": self._policy.packed.tokens_run - self._tokens_before}
         line = {"iteration": self.progress.iterations} | monitor.update_metrics(updates, config)
         line |= monitor.rollout_metrics(groups, str(config.descriptor), descriptor) | monitor.advantage_sizes(terms)
         line["env_error_rate"] = 1 - sum(len(group.episodes) for group in groups) / (tasks * config.group_size)
@@ -151,9 +158,6 @@ class Run:
         if self._monitor:
             self._monitor.record(line, groups)
         self._bar.set_postfix({name: f"{line[name] or 0:.3f}" for name in ("success", "diversity")}, refresh=False)
-
-    def _tokens_run(self) -> int:
-        return sum(policy.packed.tokens_run for policy in (self._policy, self._reference) if policy)
 
     def _progress_bar(self, name: str, start: int, total: int) -> tqdm:
         hidden = None if self._locked else True  # tqdm takes None as "unless on a terminal".
@@ -168,12 +172,13 @@ class Run:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._signals.deferred():
-            self._unsaved = False
+        with self._signals.deferred(), self._parallel.together():
+            self._unsaved, self._is_changing = False, True
             yield
             self._unsaved = True
             if self._is_checkpoint_due():
                 self._save()
+            self._is_changing = False
 
     def _is_checkpoint_due(self) -> bool:
         config, steps, iterations = self._config, self.progress.warm_start_steps, self.progress.iterations
@@ -185,6 +190,7 @@ class Run:
     def _save(self) -> None:
         self._unsaved = False  # If it fails, it is not tried again on the way out.
         if self._locked:
-            folder, keep = self._locked.folder, self._config.keep_checkpoints
-            self.progress.transcript_bytes = monitor.flush_logs(folder)
-            checkpoints.save(folder, self.progress, self._policy, self._optimizer, self._reference, keep=keep)
+            self.progress.transcript_bytes = monitor.flush_logs(self._folder)
+        if self._locked or self._parallel.is_sharded:
+            state = self.progress, self._policy, self._optimizer, self._reference
+            checkpoints.save(self._folder, *state, self._parallel, keep=self._config.keep_checkpoints)

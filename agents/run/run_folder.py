@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
 CHECKPOINTS, TRANSCRIPTS, TENSORBOARD, REPORT = "checkpoints", "transcripts.txt", "tensorboard", "report.html"
 WARM_START, LOCK, BASELINE, EXPORTED_CONFIG = "warm_start.jsonl", ".lock", "without-credit", "tjpo.json"
+ENGINE_WEIGHTS = ".engine-weights"
 # All that a run writes after its config.json. Without the first, it is unfinished.
 WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, WARM_START, TRANSCRIPTS, TENSORBOARD, BASELINE)
 
@@ -143,14 +144,14 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield where to write a file or folder, which becomes `path` in one step once it is on the disk."""
+def atomically(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield where to write a file or folder, which becomes `path` in one step, if `durable` once it is on the disk."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     with writing(path):
         remove(partial)
         try:
             yield partial
-            for written in [*partial.rglob("*"), partial]:
+            for written in [*partial.rglob("*"), partial] if durable else ():
                 flush(written)
             remove(earlier := path.with_name(f".{path.name}.earlier{PARTIAL}"))
             if partial.is_dir() and os.path.lexists(path):  # A folder cannot be replaced in one step.

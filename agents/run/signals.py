@@ -35,6 +35,9 @@ class Signals:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Hold a signal until the block ends. Only a second Ctrl-C is not held, since launchers repeat SIGTERM."""
+        if self._deferring:
+            yield
+            return
         self._deferring = True
         try:
             yield

@@ -1,12 +1,17 @@
 """What the trainer asks of a generation engine. Requests and completions are plain data, which JSON can carry."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.model.packing import Tokens
+from tjpo_gym.contract.replies import ACTION_END, command_in
 from tjpo_gym.errors import NotFiniteError
 
 IMPOSSIBLE = torch.finfo(torch.float32).min / 2  # A logit. It is finite, so that it adds 0 to the entropy and not NaN.
@@ -55,9 +60,34 @@ class Completion(NamedTuple):
     logprobs: tuple[float, ...]
 
 
-class Engine(Protocol):
-    def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        """Sample a reply to each request from the present weights."""
+class Completer(Protocol):
+    def complete(self, requests: Sequence[Request]) -> Sequence[Completion | Future[Completion]]:
+        """Sample a reply to each request. With futures, an episode goes on as soon as its own reply has arrived."""
+
+
+class Engine(Completer, Protocol):
+    """A sampler that has a copy of the weights, such as a server."""
+
+    def update_weights(self, folder: Path) -> None:
+        """Sample from the Hugging Face model or peft adapter in this folder from now on."""
+
+
+class StopRule:
+    """Says where a reply ends. An action that is only mentioned in a thought does not end it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._text = text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._may_close_action = cache(lambda token: ACTION_END[-1] in text([token]))
+
+    def ends(self, request: Request, tokens: Sequence[int]) -> bool:
+        if len(tokens) >= request.max_tokens or tokens[-1] in request.stop_tokens:
+            return True
+        may_end = request.stop_at_action and self._may_close_action(tokens[-1])
+        return may_end and bool(command_in(f"{request.open_thought}{self._text(list(tokens))}"))
+
+    def first_end(self, request: Request, tokens: Sequence[int], checked: int = 0) -> int | None:
+        """Find the length of a reply that may have been sampled past its end. Its first `checked` tokens have none."""
+        return next((end for end in range(checked + 1, len(tokens) + 1) if self.ends(request, tokens[:end])), None)
 
 
 def seed_of(rng: np.random.Generator) -> int:

@@ -10,6 +10,7 @@ from tjpo_gym import Turn
 from tjpo_gym.agents import trainer
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model.pretrained import load_pretrained
+from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import make_adam
 from tjpo_gym.agents.policy.base import Sample
@@ -48,7 +49,7 @@ def learn(policy, steps, config=None, **changes):
     """Makes one iteration's updates, and returns their metrics."""
     config = config or settings(**changes)
     reference, optimizer = (
-        policy.frozen_copy() if config.kl_weight else None,
+        Reference(policy.model) if config.kl_weight else None,
         make_adam(policy.model, config.learning_rate),
     )
     updates = update_policy(policy, reference, optimizer, steps, 0, config, DataParallel(torch.device(DEVICE)))
@@ -164,11 +165,9 @@ def test_the_importance_weight_acts_in_every_update(gradients):
     torch.testing.assert_close([gradient / 2 for gradient in gradients[:2]], gradients[2:], atol=1e-4, rtol=0)
 
 
-def test_the_reference_is_a_model_of_its_own_that_shares_only_frozen_weights(small_model):
-    policy = make_policy(*load_pretrained(small_model, lora_rank=2), settings())
-    pairs = zip(policy.model.parameters(), policy.frozen_copy().model.parameters(), strict=True)
-    kinds = {(ours.requires_grad, theirs.requires_grad, ours.data_ptr() == theirs.data_ptr()) for ours, theirs in pairs}
-    assert kinds == {(True, False, False), (False, False, True)}
+def test_under_lora_the_reference_copies_only_the_adapter(small_model):
+    reference = Reference(load_pretrained(small_model, lora_rank=2)[0])
+    assert {name.split(".")[-3] for name in reference.weights} == {"lora_A", "lora_B"}
 
 
 def test_a_batch_of_ties_costs_nothing():

@@ -1,7 +1,8 @@
-"""Plays groups of episodes in lockstep."""
+"""Plays groups of episodes side by side."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 from numbers import Integral
 from typing import Any, Self, TypeVar
@@ -11,7 +12,7 @@ import numpy as np
 from tjpo_gym.contract.conventions import is_success, require_task, state_of, task_of
 from tjpo_gym.errors import InputError, require_integer, require_number, require_positive
 from tjpo_gym.hashing import derive_seed
-from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Step, Turn
+from tjpo_gym.records import Episode, Group, Info, PendingReply, Policy, Reply, Step, Turn
 from tjpo_gym.rollout.local_pool import EnvFactory, StepContext
 from tjpo_gym.rollout.vector import VectorEnv
 from tjpo_gym.text import printable
@@ -66,6 +67,8 @@ class GroupRunner:
         most = min(max_groups * group_size, max_envs or max_groups * group_size)
         self._num_envs = most // group_size * group_size or most
         self._envs: VectorEnv | None = None
+        # For a display of progress: it is told how many steps were just taken, and how many episodes they ended.
+        self._on_steps: Callable[[int, int], object] = lambda steps, ended: None
 
     def collect(self, policy: Policy, tasks: Iterable[Task], *, seed: int = 0) -> list[Group]:
         """Play a group for each task, in order. A task is a seed for `reset` (an integer) or a task id (a string).
@@ -115,32 +118,22 @@ class GroupRunner:
 
         steps: list[list[Step]] = [[] for _ in rollouts]
         episodes: dict[int, Episode] = {}
-        turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in starts}  # Of the unfinished episodes.
-        while turns:
-            try:
-                replies = policy(list(turns.values()))
-            except Exception as error:
-                culprit = vars(error).pop("turn", None)
-                i = next((i for i, turn in turns.items() if turn is culprit), min(turns))
-                context = StepContext(resets[i], starts[i], len(steps[i]) + 1)
-                if culprit is None:
-                    error.add_note(f"The policy was given {len(turns)} turns, the first of them {context}.")
-                    raise
-                with context:
-                    raise
-            _check_replies(replies, len(turns))
-            reply_of = dict(zip(turns, replies, strict=True))
+        turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in starts}  # Those that the policy has not seen.
+        asked: dict[int, Reply | PendingReply] = {}
+        while turns or asked:
+            asked |= _ask(policy, turns, lambda i: StepContext(resets[i], starts[i], len(steps[i]) + 1))
+            reply_of, turns = _take_arrived(asked), {}
             results = self._without_errors(envs.call("step", {i: reply.text for i, reply in reply_of.items()}))
-            turns = {i: turn for i, turn in turns.items() if i in results}
-            for i, (observation, reward, terminated, truncated, info) in results.items():
+            for i, (observation, reward, terminated, truncated, info) in sorted(results.items()):
                 text, extra = reply_of[i].text, reply_of[i].extra
                 said = {"reply": text, "thought": info["reply_thought"]} if "reply_thought" in info else {}
                 steps[i].append(Step(observation, text, float(reward), info, extra=extra, **said))
-                turns[i] = Turn(observation, info, rngs[i])
                 if terminated or truncated:
                     success = is_success(float(reward), terminated, info)
                     episodes[i] = Episode(task_of(*starts[i]), starts[i][0], starts[i][1], tuple(steps[i]), success)
-                    del turns[i]
+                else:
+                    turns[i] = Turn(observation, info, rngs[i])
+            self._on_steps(len(reply_of), len(reply_of) - len(turns))
         return [episodes.get(i) for i in resets]
 
     def _without_errors(self, results: dict[int, Any]) -> dict[int, Any]:
@@ -178,11 +171,32 @@ def _checked(task: object) -> Task:
     raise InputError(f"a task must be a seed (a whole number of at least 0) or a task id (a string); got {task!r}.")
 
 
-def _check_replies(replies: Sequence[Reply], turns: int) -> None:
-    if len(replies) != turns:
-        raise InputError(f"the policy must give one reply for each of {turns} turns; got {len(replies)}.")
-    if not isinstance(replies[0], Reply):
+def _ask(policy: Policy, turns: dict[int, Turn], context_of: Callable[[int], StepContext]) -> dict[int, Reply]:
+    if not turns:
+        return {}
+    try:
+        replies = policy(list(turns.values()))
+    except Exception as error:
+        culprit = vars(error).pop("turn", None)
+        context = context_of(next((i for i, turn in turns.items() if turn is culprit), min(turns)))
+        if culprit is None:
+            error.add_note(f"The policy was given {len(turns)} turns, the first of them {context}.")
+            raise
+        with context:
+            raise
+    if len(replies) != len(turns):
+        raise InputError(f"the policy must give one reply for each of {len(turns)} turns; got {len(replies)}.")
+    if not isinstance(replies[0], Reply | PendingReply):
         raise InputError(f"the policy must give each action as a Reply(text); got {replies[0]!r}.")
+    return dict(zip(turns, replies, strict=True))
+
+
+def _take_arrived(asked: dict[int, Reply | PendingReply]) -> dict[int, Reply]:
+    """Wait until there is a reply, and take out all that there are."""
+    if len(futures := [one.future for one in asked.values() if isinstance(one, PendingReply)]) == len(asked):
+        wait(futures, return_when=FIRST_COMPLETED)
+    arrived = {i: asked.pop(i) for i, one in list(asked.items()) if isinstance(one, Reply) or one.future.done()}
+    return {i: one if isinstance(one, Reply) else one.to_reply(one.future.result()) for i, one in arrived.items()}
 
 
 def _reset_arguments(task: Task, seed: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from plain import random_model, settings, take_gradient
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model import attention, linear
+from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.policy.free_text import FreeTextReply
 from tjpo_gym.agents.sampling.engine import Decoding, Request
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
@@ -91,7 +92,9 @@ def test_each_new_engine_samples_from_the_present_weights_and_leaves_the_model_t
 
 def test_the_reference_keeps_its_own_adapter(used):
     policy, untouched = policy_and_untouched_model("llama", "lora")
-    reference = policy.frozen_copy()
+    reference = Reference(policy.model)
     for weight in filter(lambda weight: weight.requires_grad, policy.model.parameters()):
         weight.data.zero_()
-    torch.testing.assert_close(plain_logprobs(reference.model, (5,), (6, 7)), plain_logprobs(untouched, (5,), (6, 7)))
+    with reference.swapped_in():
+        torch.testing.assert_close(plain_logprobs(policy.model, (5,), (6, 7)), plain_logprobs(untouched, (5,), (6, 7)))
+    assert not any(weight.any() for weight in policy.model.parameters() if weight.requires_grad)

@@ -31,8 +31,8 @@ def turns(prompts, count=1):
     return [Turn(prompt, {}, np.random.default_rng(seed)) for prompt in prompts for seed in range(count)]
 
 
-def engine_of(policy, batch_size=64):
-    return LocalEngine(policy.packed, policy.tokenizer, batch_size=batch_size)
+def engine_of(policy, batch_size=64, static=False):
+    return LocalEngine(policy.packed, policy.tokenizer, batch_size=batch_size, static=static)
 
 
 def reciting(policy, tokens):
@@ -43,10 +43,14 @@ def reciting(policy, tokens):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining):
+@pytest.mark.parametrize("static", [False, True])
+def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, static, joining, monkeypatch):
+    monkeypatch.setattr("tjpo_gym.agents.sampling.local_engine._TOKENS_BETWEEN_SYNCS", 3)
+    monkeypatch.setattr("tjpo_gym.agents.sampling.kv_cache._WIDTH_STEP", 4)
+    monkeypatch.setattr("tjpo_gym.agents.sampling.kv_cache._FEWEST_ROWS", 2)
     decoding = Decoding(temperature=1.3, presence_penalty=0.8, repetition_penalty=1.7)
     policy = random_policy(architecture, decoding, replies="free", token_budget=40)
-    engine = engine_of(policy, batch_size=5)
+    engine = engine_of(policy, batch_size=5, static=static)
     for prompts in (ALIKE[:1], ALIKE, PROMPTS):  # What they have in common shrinks to nothing.
         cases = [(prompt, seed, 1 + (5 * seed + len(prompt)) % 7) for prompt in prompts for seed in range(3)]
         requests = [

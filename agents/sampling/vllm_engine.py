@@ -1,0 +1,164 @@
+"""Samples from a stock `vllm serve`, by token ids, and sends it new weights as a folder that it can read."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from copy import deepcopy
+from http import HTTPStatus
+from http.client import HTTPException
+from pathlib import Path
+from threading import BoundedSemaphore, Thread
+from typing import Any
+from urllib import request as http
+from urllib.error import HTTPError
+
+from transformers import PreTrainedTokenizerBase
+
+from tjpo_gym.agents.sampling.engine import Completion, Request, StopRule
+from tjpo_gym.contract.replies import ACTION_END
+from tjpo_gym.errors import InputError
+from tjpo_gym.hashing import derive_seed, fingerprint
+
+_PAUSES = (1.0, 2.0, 4.0)  # Seconds before each retry. Together they are less than a server takes to start again.
+_TIMEOUT = 600.0
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
+_SHAPE = {"hidden_size": "hidden_size", "num_hidden_layers": "total_num_hidden_layers", "vocab_size": "vocab_size"}
+_CURES = {
+    "/server_info": "Start it with VLLM_SERVER_DEV_MODE=1.",
+    "/v1/load_lora_adapter": "It needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, a --max-lora-rank of at "
+    "least the adapter's, and the run's folder under the same path.",
+    "/collective_rpc": "It needs the run's folder under the same path.",
+}
+
+
+class VllmServer:
+    """The HTTP interface of a server. Making one checks that it answers, and that its settings suit training."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self._opener = url.rstrip("/").removesuffix("/v1"), http.build_opener(http.ProxyHandler({}))
+        try:
+            self.name = next(one["id"] for one in self.call("/v1/models")["data"] if not one.get("parent"))
+            self.settings = self.call("/server_info?config_format=json")["vllm_config"]["model_config"]
+        except (TypeError, KeyError, StopIteration) as error:
+            raise InputError(f"what answers at {self.url} is no vLLM server; check --engine-url.") from error
+        if self.settings["logprobs_mode"] != "processed_logprobs":
+            raise self.error(
+                "ignores the temperature in its log-probabilities. Add --logprobs-mode processed_logprobs."
+            )
+
+    def call(self, path: str, body: dict[str, Any] | None = None, *, may_be_absent: bool = False) -> Any:
+        """Get `path`, or post to it. A lost connection and a busy server are tried again, a few times."""
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        message = http.Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
+        for pause in (0.0, *_PAUSES):
+            time.sleep(pause)
+            try:
+                with self._opener.open(message, timeout=_TIMEOUT) as response:
+                    is_json = response.headers.get_content_type() == "application/json"
+                    return json.load(response) if is_json else None
+            except HTTPError as error:
+                if may_be_absent and error.code == HTTPStatus.NOT_FOUND:
+                    return None
+                cause = f"status {error.code}, {error.read(500).decode(errors='replace')}"
+                if error.code not in _BUSY:
+                    raise self.error(f"refused {path}: {cause}. {_CURES.get(path.partition('?')[0], '')}") from error
+            except TimeoutError as error:
+                raise self.error(f"has not answered {path} in {_TIMEOUT:g} seconds.") from error
+            except (OSError, HTTPException) as error:
+                cause = str(getattr(error, "reason", error))
+        raise self.error(f"does not answer, after {len(_PAUSES) + 1} tries: {cause}. Start it, or check --engine-url.")
+
+    def error(self, fault: str) -> InputError:
+        resume = "A run that has begun goes on with --resume."
+        return InputError(f"the vLLM server at {self.url} {fault.strip()} {resume}")
+
+
+class VllmEngine:
+    """Has each request in a thread of its own, so that the server batches them and a short reply comes back early.
+
+    Of several processes with one server, only the one that `sends` loads the weights.
+    """
+
+    def __init__(
+        self, server: VllmServer, tokenizer: PreTrainedTokenizerBase, *, batch_size: int, sends: bool = True
+    ) -> None:
+        self._server, self._sends, self._name = server, sends, server.name
+        self._stop = StopRule(deepcopy(tokenizer))  # A tokenizer cannot be used while another thread encodes with it.
+        self._slots, self._is_closed = BoundedSemaphore(batch_size), False
+
+    def require_model(self, config: Any) -> None:
+        """Refuse a server whose model has another shape than this Hugging Face config, before weights can ruin it."""
+        served = self._server.settings["model_arch_config"]
+        for ours, theirs in _SHAPE.items():
+            if (value := getattr(config, ours, served[theirs])) != served[theirs]:
+                fault = f"has another model, {self._server.name}, whose {ours} is {served[theirs]} and not {value}."
+                raise self._server.error(fault)
+
+    def update_weights(self, folder: Path) -> None:
+        path, call = str(folder.resolve()), self._server.call
+        is_adapter = (folder / "adapter_config.json").is_file()
+        self._name = f"tjpo-{fingerprint(path)}" if is_adapter else self._server.name
+        if not self._sends:
+            return
+        if is_adapter:  # Loaded anew, it gets a new id, so no worker can mistake its copy for the present one.
+            call("/v1/unload_lora_adapter", {"lora_name": self._name}, may_be_absent=True)
+            call("/v1/load_lora_adapter", {"lora_name": self._name, "lora_path": path})
+        else:
+            call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        for pause in (0.0, *_PAUSES):  # It holds keys and values that the old weights made.
+            time.sleep(pause)
+            if call("/reset_prefix_cache", {})["success"]:
+                return
+        raise self._server.error("cannot reset its prefix cache, since it is busy with another client's requests.")
+
+    def complete(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        futures: list[Future[Completion]] = [Future() for _ in requests]
+        for pair in zip(requests, futures, strict=True):
+            Thread(target=self._fulfil, args=pair, daemon=True).start()  # An executor's would hold up Ctrl-C.
+        return futures
+
+    def close(self) -> None:
+        """Send none of the requests that are still waiting."""
+        self._is_closed = True
+
+    def _fulfil(self, request: Request, future: Future[Completion]) -> None:
+        with self._slots:
+            try:
+                future.set_result(self._complete(request))
+            except Exception as error:
+                future.set_exception(error)
+
+    def _complete(self, request: Request) -> Completion:
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        # The server stops at any closing tag, so after one in a thought it is asked to go on. A presence penalty would
+        # then forget the reply so far; with one, the server writes on, and the rest is cut off here.
+        stops_at_tag = request.stop_at_action and not request.decoding.presence_penalty
+        while not self._is_closed:
+            body = request.decoding._asdict() | {
+                "model": self._name,
+                "prompt": [*request.prompt, *tokens],
+                "max_tokens": request.max_tokens - len(tokens),
+                "seed": derive_seed("vllm", request.seed, len(tokens)) % 2**63,
+                "stop": [ACTION_END] * stops_at_tag,
+                "stop_token_ids": request.stop_tokens,
+            }
+            # Left out, these would come from the checkpoint's own generation config.
+            body |= {
+                "top_k": 0,
+                "top_p": 1.0,
+                "min_p": 0.0,
+                "ignore_eos": True,
+                "logprobs": 0,
+                "return_token_ids": True,
+            }
+            choice, checked = self._server.call("/v1/completions", body)["choices"][0], len(tokens)
+            tokens, logprobs = tokens + choice["token_ids"], logprobs + choice["logprobs"]["token_logprobs"]
+            if end := self._stop.first_end(request, tokens, checked):
+                return Completion(tuple(tokens[:end]), tuple(logprobs[:end]))
+            if choice["finish_reason"] != "stop":
+                raise self._server.error(f"ended a reply early ({choice['finish_reason']}). Check its --max-model-len.")
+        raise self._server.error("was left with requests, since the run has ended.")

@@ -1,0 +1,105 @@
+"""Checks the numerics in bf16, and times the recipe's iteration beside the plain loop, on one GPU in nine minutes.
+
+It needs no network: the weights are random, in the shape of Qwen2.5-1.5B. The sides run one after the other. On a CPU,
+it runs a small model on a small batch, which shows only that it works. The last line is JSON.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import torch
+import tyro
+
+from throughput import load, measure
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.agent import make_policy
+from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.model.devices import choose_device
+from tjpo_gym.agents.policy.free_text import FreeTextReply
+from tjpo_gym.agents.sampling.engine import Decoding, Request
+from tjpo_gym.agents.sampling.local_engine import LocalEngine
+from tjpo_gym.errors import InputError
+from tjpo_gym.scripts.presets import PRESETS
+
+STEPS = {"alfworld-llm": 50, "sokoban-llm": 15}
+MOST_GAP, LEAST_COSINE, MOST_SHAPES = 0.05, 0.98, 50
+# Later steps have a history, which the first lacks. And our side must run too, after the plain loop.
+_COST_OF_A_STEP, _SECONDS_TO_START = 2.5, 60
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"
+    seconds: float = 540
+    """Both sides play as many of an episode's steps as are expected to fit in this time."""
+
+
+def recipe(device: str) -> tuple[str, TrainConfig]:
+    """Take ALFWorld's recipe where its games are installed, and Sokoban's otherwise."""
+    try:
+        Environments(PRESETS[name := "alfworld-llm"][1], None, None)
+    except InputError:
+        name = "sokoban-llm"
+    config = replace(PRESETS[name][1], model="random-qwen", device=device)
+    if choose_device(config).type == "cpu":
+        config = replace(config, model="random-small", groups=1, max_reply_tokens=24, minibatch_size=8)
+    return name, config
+
+
+def check_numerics(config: TrainConfig) -> dict[str, float]:
+    """Sample in bf16. Compare the log-probabilities, and the gradient of their packed scores, with stock fp32 calls."""
+    model, tokenizer = load(config)
+    policy = make_policy(model, tokenizer, config)
+    prompts = [(*range(5, 205), *range(300 + 7 * row, 340 + 20 * row)) for row in range(3)]
+    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + 4 * seed) for seed in range(12)]
+    samples = LocalEngine(policy.packed, tokenizer, batch_size=12, static=True).complete(requests)
+    replies = [FreeTextReply(request.prompt, sample.tokens) for request, sample in zip(requests, samples, strict=True)]
+    for scores in policy.score(replies):
+        scores.logprobs.sum().backward()
+    rounded = [weight.grad for weight in model.parameters()]
+    model.zero_grad()
+
+    gaps = []
+    for (prompt, tokens), sample in zip(replies, samples, strict=True):
+        logits = model(torch.tensor([prompt + tokens], device=model.device), use_cache=False).logits
+        exact = logits[0, len(prompt) - 1 : -1].log_softmax(dim=1)[range(len(tokens)), tokens]
+        exact.sum().backward()
+        gaps.append((exact.detach().cpu() - torch.tensor(sample.logprobs)).abs())
+    pairs = [(ours, weight.grad) for ours, weight in zip(rounded, model.parameters(), strict=True)]
+    dot, ours, theirs = (sum((pair[a] * pair[b]).sum().item() for pair in pairs) for a, b in ((0, 1), (0, 0), (1, 1)))
+    return {"sampler_gap": torch.cat(gaps).mean().item(), "gradient_cosine": dot / (ours * theirs) ** 0.5}
+
+
+def main(options: Options) -> None:
+    started, (name, config) = perf_counter(), recipe(options.device)
+    print(json.dumps(numerics := check_numerics(config)), flush=True)
+    torch.cuda.empty_cache()
+
+    steps = 2
+    if choose_device(config).type != "cpu":
+        print("One step of the plain loop, to plan the rest", flush=True)
+        (first,) = measure(replace(config, env_kwargs={"max_steps": 1}), ["plain"], 1)["plain"]
+        left = options.seconds - (perf_counter() - started) - _SECONDS_TO_START
+        steps = max(1, min(int(left / (_COST_OF_A_STEP * first.seconds)), STEPS[name]))
+    print(f"{name}: {config.groups} groups, the first {steps} of {STEPS[name]} steps", flush=True)
+    config = replace(config, env_kwargs={"max_steps": steps})
+    (ours,), (plain,) = (measure(config, [side], 1)[side] for side in ("static", "plain"))
+
+    results = {"preset": name, "model": config.model, "fraction": round(steps / STEPS[name], 3), **numerics}
+    results |= {"seconds": round(ours.seconds, 1), "vs_plain": round(plain.seconds / ours.seconds, 2)}
+    results |= {"memory_vs_plain": round(ours.peak_gb / plain.peak_gb, 2), "decoding_shapes": ours.decoding_shapes}
+    print(json.dumps(results))
+    checks = {
+        "the sampler's log-probabilities": numerics["sampler_gap"] < MOST_GAP,
+        "the gradient in bf16": numerics["gradient_cosine"] > LEAST_COSINE,
+        "the two sides' episodes": ours.episodes == plain.episodes,
+        "the two sides' gradient norms": abs(ours.grad_norm / plain.grad_norm - 1) < 0.1,
+        "the number of decoding shapes": ours.decoding_shapes <= MOST_SHAPES,
+    }
+    if failed := [check for check, holds in checks.items() if not holds]:
+        raise SystemExit(f"These checks failed: {'; '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options, description=__doc__))

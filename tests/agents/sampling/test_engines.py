@@ -1,0 +1,192 @@
+"""A user's engine, replies that arrive one by one, a server's faults, and the sampler for a GPU."""
+
+import json
+import socket
+from concurrent.futures import Future
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from plain import random_model, random_policy, settings
+from support import SOKOBAN, Walk, tjpo
+from tjpo_gym import GroupRunner, InputError, Reply
+from tjpo_gym.agents import train
+from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.pretrained import load_pretrained
+from tjpo_gym.agents.run.monitor import read_metrics
+from tjpo_gym.agents.sampling import kv_cache, vllm_engine
+from tjpo_gym.agents.sampling.engine import Decoding, Request
+from tjpo_gym.agents.sampling.local_engine import LocalEngine
+from tjpo_gym.agents.sampling.vllm_engine import VllmEngine, VllmServer
+from tjpo_gym.records import PendingReply
+
+
+class OwnCopy:
+    """Samples from the folder that it was last given, and answers in plain lists."""
+
+    def __init__(self, base, *, is_stale=False):
+        self.base, self.is_stale = base, is_stale
+
+    def update_weights(self, folder):
+        self.model = load_pretrained(self.base)[0] if self.is_stale else self.load(folder)
+
+    def load(self, folder):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(folder)
+
+    def complete(self, requests):
+        engine = LocalEngine(PackedModel(self.model), random_model()[1], batch_size=64)
+        return json.loads(json.dumps(engine.complete(requests)))
+
+
+@pytest.fixture
+def config(small_model, tmp_path):
+    game = {"env": SOKOBAN, "env_kwargs": {"max_steps": 2}, "prompt": "{observation}", "eval_tasks": 1, "groups": 1}
+    learning = {"iterations": 3, "learning_rate": 0.02, "entropy_weight": 1.0, "device": "cpu", "eval_before": False}
+    return settings(model=small_model, replies="free", out=tmp_path / "run", **game | learning)
+
+
+def test_a_users_engine_gets_each_updates_weights_and_gives_the_local_engines_run(config, small_model, tmp_path):
+    ours, theirs = train(replace(config, out=tmp_path / "local")), train(config, engine=OwnCopy(small_model))
+    assert (ours / "episodes.jsonl").read_bytes() == (theirs / "episodes.jsonl").read_bytes()
+    for one, other in zip(read_metrics(ours), read_metrics(theirs), strict=True):
+        assert (other["loss"], other["importance_weight"]) == pytest.approx((one["loss"], 1), abs=1e-4)
+
+
+def test_an_engine_with_stale_weights_is_corrected_for_and_named(config, small_model, caplog):
+    lines = read_metrics(train(config, engine=OwnCopy(small_model, is_stale=True)))
+    assert lines[0]["sampler_gap"] < 1e-4 < 0.15 < lines[-1]["sampler_gap"]
+    assert abs(lines[-1]["importance_weight"] - 1) > 0.02
+    assert "check that the engine has this run's weights" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [(lambda asked: [], "complete each of 8"), (lambda asked: [((5,), ())] * 8, "each with its")]
+)
+def test_an_engines_wrong_answer_is_named(config, small_model, answer, message):
+    engine = OwnCopy(small_model)
+    engine.complete = answer
+    with pytest.raises(InputError, match=message):
+        train(config, engine=engine)
+
+
+def test_an_episode_goes_on_while_anothers_reply_is_still_awaited():
+    slow, asked = Future(), []
+
+    def policy(turns):
+        asked.append([turn.observation for turn in turns])
+        if len(asked) == 3:
+            slow.set_result("forward")
+        if len(asked) > 1:
+            return [Reply("forward") for _ in turns]
+        (fast := Future()).set_result("forward")
+        return [PendingReply(slow, Reply), PendingReply(fast, Reply)]
+
+    (group,) = GroupRunner(Walk, group_size=2).collect(policy, [0])
+    assert asked == [["at 0 of 3"] * 2, ["at 1 of 3"], ["at 2 of 3"], ["at 1 of 3"], ["at 2 of 3"]]
+    assert [len(episode.steps) for episode in group.episodes] == [3, 3]
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    """A server that gives the answers in its list, each a status and a body, and keeps what was posted."""
+    monkeypatch.setattr(vllm_engine, "_PAUSES", (0, 0))
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = server.answers.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def do_POST(self):
+            server.posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        info = {"vllm_config": {"model_config": {"logprobs_mode": "processed_logprobs"}}}
+        server.answers, server.posted = [(200, {"data": [{"id": "base"}]}), (200, info)], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [
+        ([(200, [])], "is no vLLM server"),
+        ([(503, "Busy")] * 3, "after 3 tries: status 503"),
+        ([None, (404, {})], "VLLM_SERVER_DEV_MODE=1"),
+        ([None, (200, {"vllm_config": {"model_config": {"logprobs_mode": "raw_logprobs"}}})], "--logprobs-mode"),
+    ],
+)
+def test_a_server_that_is_set_up_wrongly_is_named_with_the_cure(mock, answers, message):
+    mock.answers = [answer or mock.answers[0] for answer in answers]
+    with pytest.raises(InputError, match=message):
+        VllmServer(mock.url)
+
+
+def test_a_reply_goes_on_after_a_tag_in_its_thought_and_after_a_busy_answer(mock):
+    tokenizer = random_model()[1]
+    parts = [tokenizer.encode(text) for text in ("<think>Not <action>go</action>", "</think><action>look</action>")]
+    choices = [{"token_ids": p, "logprobs": {"token_logprobs": [-1] * len(p)}, "finish_reason": "stop"} for p in parts]
+    mock.answers += [(200, {"choices": choices[:1]}), (503, ""), (200, {"choices": choices[1:]})]
+    engine = VllmEngine(VllmServer(f"{mock.url}/v1/"), tokenizer, batch_size=1)
+    (future,) = engine.complete([Request((5,), 0, Decoding(), 90, stop_at_action=True)])
+    assert future.result().tokens == (*parts[0], *parts[1])
+    first, _, last = mock.posted
+    assert (last["prompt"], last["max_tokens"]) == ([5, *parts[0]], 90 - len(parts[0]))
+    assert last["seed"] != first["seed"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("smol --env tjpo_gym/Helpdesk-v0", "does not answer, after 3 tries"),
+        ("sokoban-smol", "only the local engine can constrain"),
+        ("sokoban-tiny --replies free", "cannot serve the tiny model"),
+        ("helpdesk-smol --engine-url localhost:8000", "engine_url must be such as http://"),
+    ],
+)
+def test_a_run_that_cannot_use_its_server_leaves_nothing(flags, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(vllm_engine, "_PAUSES", (0, 0))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = "" if "-url" in flags else f"--engine-url http://127.0.0.1:{closed.getsockname()[1]}"
+        assert tjpo(f"train {flags} --engine vllm {url} --out {tmp_path}/run") == 2
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_batch_of_the_recipe_decodes_in_one_of_42_shapes():
+    shapes = {kv_cache._rounded(rows, width) for rows in range(1, 257) for width in range(1, 2048 + 512 + 1, 31)}
+    assert len(shapes) == 42
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_static_sampler_reads_from_the_device_once_in_16_tokens(precision, monkeypatch):
+    reads, tolist = [], torch.Tensor.tolist
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            reads.extend(name for name in ("_local_scalar_dense", "nonzero", "equal") if name in str(function))
+            return function(*args, **kwargs or {})
+
+    def reads_for(tokens):
+        reads.clear()
+        with Counting():
+            engine = LocalEngine(policy.packed, policy.tokenizer, batch_size=8, static=True)
+            engine.complete([Request((5, 6, seed), seed << 90, Decoding(1, 0.5, 1.2), tokens) for seed in range(3)])
+        return len(reads)
+
+    monkeypatch.setattr("tjpo_gym.agents.model.packed_model._WEIGHTS_WORTH_JOINING", 0)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
+    policy = random_policy("qwen2", replies="free", precision=precision)
+    assert reads_for(2) == reads_for(16) == reads_for(17) - 3  # The tokens, their scores, and whether those are finite.

@@ -22,6 +22,7 @@ from tjpo_gym.agents.model.pretrained import checkpoint_layers
 from tjpo_gym.contract.replies import format_reply
 
 _PROMPT_TOKENS = 256  # About what the prompts of its workloads have.
+_NO_LIMIT = 4096
 
 
 class Step(NamedTuple):
@@ -181,7 +182,7 @@ class Trl(Side):
             num_generations=config.group_size,
             per_device_train_batch_size=rows,
             gradient_accumulation_steps=config.groups * config.group_size // rows,
-            max_completion_length=completion,
+            max_completion_length=_NO_LIMIT if self._tools else completion,
             learning_rate=config.learning_rate,
             lr_scheduler_type="constant",
             adam_beta2=0.99,

@@ -17,6 +17,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import shop
 import torch
 import tyro
@@ -168,10 +169,10 @@ def load(config: TrainConfig) -> tuple[Any, Any]:
 
 def random_qwen(config: TrainConfig, shape: dict[str, Any]) -> tuple[Any, Any]:
     environments = Environments(config, None, None)
-    teacher = "random" if environments.tools else "expert"
-    examples = gather_examples(replace(config, warm_start_tasks=50, warm_start_from=teacher), environments)
-    texts = warm_start.texts_of(examples, environments.reply_format.writer())
-    tokenizer = train_tokenizer([*texts, " " + " ".join(WORDS), "<think></think> <tool_call></tool_call>"])
+    examples = [] if environments.tools else gather_examples(replace(config, warm_start_tasks=50), environments)
+    calls = [shop.random_call(np.random.default_rng(seed)) for seed in range(50)]
+    texts = warm_start.texts_of(examples, environments.reply_format.writer()) if examples else calls
+    tokenizer = train_tokenizer([*texts, " " + " ".join(WORDS), "<think></think>"])
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"})
     tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
     tokenizer.chat_template = "{{ messages[0].content }}"

@@ -19,7 +19,7 @@ def test_both_sides_play_the_same_valid_episodes_and_get_the_same_gradient(key, 
     monkeypatch.setenv("ALFWORLD_DATA", str(homes))
     config = throughput.workloads(throughput.Options(quick=True, device="cpu", model="random-small"))[key]
     config = replace(config, eval_split=None, learning_rate=1e-3, minibatch_size=None if is_trl else 12)
-    config = replace(config, max_reply_tokens={512: 170, 48: 64}.get(config.max_reply_tokens, 32))
+    config = replace(config, max_reply_tokens=min(config.max_reply_tokens, 170))
     ours, theirs = (side(*throughput.load(config), config) for side in (Ours, Trl if is_trl else PlainLoop))
 
     for start in (0, config.groups):

@@ -170,7 +170,7 @@ def update_metrics(updates: Sequence[Mapping[str, float]], config: TrainConfig) 
     """Turn the trainer's sums for each mini-batch into means."""
     tokens = sum(update["tokens"] for update in updates) or 1
     shares = {"clip_fraction": "clipped"} | ({"kl": "kl"} if config.kl_weight else {})
-    shares |= {"importance_weight": "importance_weight"} if config.importance_cap else {}
+    shares |= {name: name for name in ["importance_weight"] if any(name in update for update in updates)}
     return {
         **{name: fmean(u[name] for u in updates) for name in ("loss", "merged_rows", "grad_norm", "learning_rate")},
         **{name: sum(update[key] for update in updates) / tokens for name, key in shares.items()},

@@ -14,7 +14,7 @@ from typing import Any
 from urllib import request as http
 from urllib.error import HTTPError
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from tjpo_gym.agents.sampling.engine import Completion, Request, StopRule
 from tjpo_gym.contract.replies import ACTION_END
@@ -24,7 +24,7 @@ from tjpo_gym.hashing import derive_seed, fingerprint
 _PAUSES = (1.0, 2.0, 4.0)  # Seconds before each retry. Together they are less than a server takes to start again.
 _TIMEOUT = 600.0
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
-_SHAPE = {"hidden_size": "hidden_size", "num_hidden_layers": "total_num_hidden_layers", "vocab_size": "vocab_size"}
+_SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 _CURES = {
     "/server_info": "Start it with VLLM_SERVER_DEV_MODE=1.",
     "/v1/load_lora_adapter": "It needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, a --max-lora-rank of at "
@@ -91,11 +91,14 @@ class VllmEngine:
 
     def require_model(self, config: Any) -> None:
         """Refuse a server whose model has another shape than this Hugging Face config, before weights can ruin it."""
-        served = self._server.settings["model_arch_config"]
-        for ours, theirs in _SHAPE.items():
-            if (value := getattr(config, ours, served[theirs])) != served[theirs]:
-                fault = f"has another model, {self._server.name}, whose {ours} is {served[theirs]} and not {value}."
-                raise self._server.error(fault)
+        name = self._server.settings["model"]
+        try:
+            served = AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False).get_text_config()
+        except (OSError, ValueError):  # This machine does not know it. The log-probabilities are still compared.
+            return
+        for key in _SHAPE:
+            if (theirs := getattr(served, key, None)) != (ours := getattr(config, key, None)):
+                raise self._server.error(f"has another model, {name}, whose {key} is {theirs} and not {ours}.")
 
     def update_weights(self, folder: Path) -> None:
         path, call = str(folder.resolve()), self._server.call

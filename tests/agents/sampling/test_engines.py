@@ -10,13 +10,13 @@ from threading import Thread
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
 from plain import random_model, random_policy, settings
 from support import SOKOBAN, Walk, tjpo
 from tjpo_gym import GroupRunner, InputError, Reply
 from tjpo_gym.agents import train
 from tjpo_gym.agents.model.packed_model import PackedModel
-from tjpo_gym.agents.model.pretrained import load_pretrained
 from tjpo_gym.agents.run.monitor import read_metrics
 from tjpo_gym.agents.sampling import kv_cache, vllm_engine
 from tjpo_gym.agents.sampling.engine import Decoding, Request
@@ -32,12 +32,7 @@ class OwnCopy:
         self.base, self.is_stale = base, is_stale
 
     def update_weights(self, folder):
-        self.model = load_pretrained(self.base)[0] if self.is_stale else self.load(folder)
-
-    def load(self, folder):
-        from transformers import AutoModelForCausalLM
-
-        return AutoModelForCausalLM.from_pretrained(folder)
+        self.model = AutoModelForCausalLM.from_pretrained(self.base if self.is_stale else folder)
 
     def complete(self, requests):
         engine = LocalEngine(PackedModel(self.model), random_model()[1], batch_size=64)

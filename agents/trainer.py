@@ -143,6 +143,7 @@ def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -
             lengths=[len(episode.steps) for episode in episodes],
             functional=Pairwise() if config.functional == "pairwise" else Determinantal(),
             eligible=[is_eligible(episode, among_successes=config.credit_among_successes) for episode in episodes],
+            ways=[episode.initial_info["way"] for episode in episodes] if config.ways else None,
         )
         terms["diversity"] = [config.diversity_weight * values for values in credit]
     return terms

@@ -170,7 +170,7 @@ def load(config: TrainConfig) -> tuple[Any, Any]:
 def random_qwen(config: TrainConfig, shape: dict[str, Any]) -> tuple[Any, Any]:
     environments = Environments(config, None, None)
     examples = [] if environments.tools else gather_examples(replace(config, warm_start_tasks=50), environments)
-    calls = [shop.random_call(np.random.default_rng(seed)) for seed in range(50)]
+    calls = [line for seed in range(50) for line in shop.random_call(np.random.default_rng(seed)).splitlines()]
     texts = warm_start.texts_of(examples, environments.reply_format.writer()) if examples else calls
     tokenizer = train_tokenizer([*texts, " " + " ".join(WORDS), "<think></think>"])
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"})

@@ -72,6 +72,9 @@ _SMOL = TrainConfig(
     eval_tasks=32,
 )
 
+# A preset's weight under --ways. A way must be paid more for a longer route than GiGPO's step term charges it.
+WEIGHTS_WITH_WAYS = {"tiny": 4.0}
+
 PRESETS = {
     "sokoban-tiny": (
         "A tiny transformer on 6 x 6 Sokoban: minutes on a CPU, no download. "

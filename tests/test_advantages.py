@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tjpo_gym.advantages import episode_term, gigpo, grpo, step_term, tjpo
+from tjpo_gym.advantages import diversity_term, episode_term, gigpo, grpo, step_term, tjpo
 from tjpo_gym.diversity import Determinantal, Pairwise
 
 steps = st.tuples(st.sampled_from([-1.1, -0.1, 0.9, 10.9]), st.sampled_from("abcd"))
@@ -160,3 +160,20 @@ def test_two_eligible_episodes_get_no_credit():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("eligible", "distances"),
+    [
+        # Way 1 is measured from way 0's mean distance, and way 2 from the nearer of ways 0 and 1.
+        ([1, 1, 1, 1, 1], [None, 9, 2, None, 1]),
+        ([0, 1, 1, 0, 1], [None, None, 2, None, 9]),
+        ([1, 0, 0, 1, 0], [None] * 5),
+    ],
+)
+def test_a_way_is_paid_for_its_distance_from_the_nearest_lower_way(eligible, distances):
+    options = {"lengths": [1] * 5, "functional": Pairwise(), "eligible": eligible, "ways": [0, 1, 2, 0, 2]}
+    term = diversity_term([[0], [10], [8], [2], [1]], **options)
+    paid = [one for one in distances if one is not None]
+    expected = [0 if one is None else (one - np.mean(paid)) / np.std(paid, ddof=1) for one in distances]
+    assert np.concatenate(term) == pytest.approx(expected, abs=1e-5)

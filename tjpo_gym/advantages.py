@@ -127,9 +127,18 @@ def step_term(
 
 
 def diversity_term(
-    descriptors: ArrayLike, *, lengths: list[int], functional: Functional, eligible: Sequence[bool] | np.ndarray | None
+    descriptors: ArrayLike,
+    *,
+    lengths: list[int],
+    functional: Functional,
+    eligible: Sequence[bool] | np.ndarray | None,
+    ways: Sequence[int] | None = None,
 ) -> Advantages:
-    """Give each step of an eligible episode that episode's credit, standardised among the eligible ones."""
+    """Give each step of an eligible episode that episode's credit, standardised among the eligible ones.
+
+    With `ways`, an episode is measured only against the nearest of the lower ways, and the lowest gets no credit. If
+    all ways had the same aim, a policy that ignores their marks would have next to no gradient towards reading them.
+    """
     points = as_matrix(descriptors)
     included = np.ones(len(lengths), dtype=bool) if eligible is None else np.asarray(eligible, dtype=bool)
     for name, rows in (("descriptors", len(points)), ("eligible", len(included))):
@@ -138,8 +147,19 @@ def diversity_term(
 
     term = np.zeros(len(lengths))
     if included.sum() >= _FEWEST_FOR_CREDIT:
-        credit = functional.credit(points[included])
-        term[included] = _normalized(credit, "mean_std", np.abs(credit).max())
+        if ways is None:
+            credit = functional.credit(points[included])
+        else:
+            marks = np.asarray(ways)
+            by_way = {way: points[included & (marks == way)] for way in marks[included]}
+            included = included & (marks > min(by_way))
+            credit = np.array(
+                [
+                    min(functional.credit([point, *rows])[0] for way, rows in by_way.items() if way < own)
+                    for point, own in zip(points[included], marks[included], strict=True)
+                ]
+            )
+        term[included] = _normalized(credit, "mean_std", np.abs(credit).max(initial=0))
     return _split(np.repeat(term, lengths), lengths)
 
 

@@ -16,6 +16,7 @@ from tjpo_gym.agents.solving import Borrowed, most_different_first, redrawing
 from tjpo_gym.contract.replies import FORMATS
 from tjpo_gym.records import Reply
 from tjpo_gym.rollout.runner import map_turns
+from tjpo_gym.scripts.train import parse
 
 DOORS = "train tiny --env mine:Doors-v0 --env-kwargs rooms=2 --warm-start-tasks 8 --groups 2 --eval-tasks 2"
 
@@ -180,3 +181,8 @@ def test_the_weight_is_tuned_against_the_run_without_credit_and_resumes_exactly(
         shutil.rmtree(Path("run", name))
     assert tjpo("train --resume --out run") == 0
     torch.testing.assert_close(load_file("run/model/model.safetensors"), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("flags", "weight"), [("", 2), ("--ways 3", 4), ("--ways 3 --diversity-weight 0", 0)])
+def test_the_tiny_preset_has_a_weight_of_its_own_for_ways(flags, weight):
+    assert parse(f"{DOORS} {flags}".split()[1:]).diversity_weight == weight

@@ -17,7 +17,7 @@ from tjpo_gym.agents.run.run_folder import FORMAT_VERSION, as_train_config, read
 STORED = Path(__file__).parent / "stored_runs"
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[*range(1, FORMAT_VERSION + 1), "1-sharded"])
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(source := STORED / f"format-{request.param}", "run")
@@ -63,6 +63,7 @@ def test_a_later_format_asks_for_an_upgrade(stored, capsys):
     assert capsys.readouterr().err.count("upgrade tjpo-gym") == 3
 
 
+@pytest.mark.parametrize("stored", [1], indirect=True)
 def test_a_run_from_before_keep_rules_keeps_its_prompts_also_when_python_resumes_it(stored):
     config = as_train_config(read_config(Path("run")))
     assert (TrainConfig().keep_rules, config.keep_rules) == (True, False)

@@ -15,6 +15,7 @@ from tjpo_gym.contract.replies import ACTION_END
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import decision_points
 from tjpo_gym.rollout.runner import GroupRunner
+from tjpo_gym.wrappers.ways import mark_of
 
 _EXAMPLE = "example.json"
 _CARD = """---
@@ -27,8 +28,8 @@ tags: [tjpo-gym, reinforcement-learning, agent]
 
 It was trained with tjpo-gym, by {{ method }}. `{{ settings }}` has all settings of its run.
 {% if config.ways %}
-It has {{ config.ways }} ways. A line from `Way 0` to `Way {{ config.ways - 1 }}` at the end of the
-{{ "first request" if config.context == "messages" else "prompt" }} asks for one.
+It has {{ config.ways }} ways. One of these lines at the end of the
+{{ "first request" if config.context == "messages" else "prompt" }} asks for one: `{{ marks | join("`, `") }}`.
 {% endif %}
 
 ```python
@@ -88,6 +89,7 @@ def export(source: str, out: Path, env: str | None, env_kwargs: dict[str, Any], 
         config=config,
         method=training["method"],
         settings=run_folder.EXPORTED_CONFIG,
+        marks=map(mark_of, range(config.ways)),
         example=example,
         example_file=_EXAMPLE,
         stop=policy.ends_with_action and ACTION_END,

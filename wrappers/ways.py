@@ -1,6 +1,7 @@
 """Marks in the prompt, by which one policy can hold several strategies and be asked for each."""
 
 import json
+from string import ascii_uppercase
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -14,8 +15,13 @@ from tjpo_gym.records import Info
 from tjpo_gym.spaces import String
 
 
+def mark_of(way: int) -> str:
+    """Write a way's mark. A small model often fails to learn to read one digit, which the task may have too."""
+    return f"Way {way}:" + f" {ascii_uppercase[way % len(ascii_uppercase)]}" * 4
+
+
 class Ways(gymnasium.Wrapper, RecordConstructorArgs):
-    """Ends each prompt with one of `count` marks, from "Way 0" on, and puts the number in `info["way"]`.
+    """Ends each prompt with one of `count` marks, and puts the number in `info["way"]`.
 
     It goes outermost, so that anchors and descriptors do not see the mark. Around a `Conversation`, the mark ends the
     first request. An episode's way is the `way` given here, or else `options["way"]` of its reset. With neither,
@@ -23,7 +29,7 @@ class Ways(gymnasium.Wrapper, RecordConstructorArgs):
 
     >>> env = Ways(gymnasium.make("tjpo_gym/Helpdesk-v0"), 3)
     >>> env.reset(seed=0, options={"way": 2})[0].splitlines()[-1]
-    'Way 2'
+    'Way 2: C C C C'
     """
 
     def __init__(self, env: gymnasium.Env, count: int, *, way: int | None = None, at_random: bool = False) -> None:
@@ -55,9 +61,9 @@ class Ways(gymnasium.Wrapper, RecordConstructorArgs):
     def marked(self, prompt: str) -> str:
         """Add this episode's mark. It comes late, so that the rollouts of a group still share what is before it."""
         if not self._is_chat:
-            return f"{prompt}\nWay {self._way}"
+            return f"{prompt}\n{mark_of(self._way)}"
         chat = json.loads(prompt)
-        chat["messages"][len(self.get_wrapper_attr("_opening")) - 1]["content"] += f"\nWay {self._way}"
+        chat["messages"][len(self.get_wrapper_attr("_opening")) - 1]["content"] += f"\n{mark_of(self._way)}"
         return json.dumps(chat, ensure_ascii=False)
 
     def _observe(self, observation: Any, info: Info) -> tuple[str, Info]:

@@ -153,7 +153,8 @@ class PackedModel:
 
     def __call__(self, **inputs: Any) -> Any:
         self.tokens_run += inputs["input_ids"].numel()
-        if "attention_mask" in inputs and self.config._attn_implementation == attention.NAME:
+        is_ours = "attention_mask" in inputs and inputs["attention_mask"].ndim == 4
+        if is_ours and self.config._attn_implementation == attention.NAME:
             heads = self.config.num_attention_heads
             shared_by = heads // getattr(self.config, "num_key_value_heads", heads)
             inputs["blocks"] = attention.blocks_of(inputs["attention_mask"], shared_by)

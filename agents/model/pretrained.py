@@ -13,6 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -129,7 +130,7 @@ def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
 def _load_whole(source: str, options: dict[str, Any], *, own_class: bool) -> Any:
     """Load the text model of a checkpoint, or with `own_class` any vision tower too, so that an adapter's names fit."""
     config = own_class and AutoConfig.from_pretrained(source, trust_remote_code=options["trust_remote_code"])
-    auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    auto = AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
     loaded: Any = auto.from_pretrained(source, output_loading_info=True, **options)
     model, report = loaded
     if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
@@ -172,7 +173,7 @@ def _with_new_adapter(model: Any, rank: int, alpha: Any, targets: Sequence[str],
         lora_alpha=alpha,
         target_modules=[target for target in targets if target not in experts] if targets else "all-linear",
         target_parameters=[f"experts.{target}" for target in targets if target in experts] or None,
-        exclude_modules=r"(?!.*language_model\.).*" if hasattr(model.config, "vision_config") else None,
+        exclude_modules=r"(?!.*language_model\.).*" if any(".language_model." in at for at in layers) else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     with torch.random.fork_rng(devices=[]):

@@ -78,10 +78,12 @@ class StaticKVCache:
     def filled(self, prompts: Sequence[Tokens], max_tokens: int) -> Self:
         """Run the prefill of a new batch."""
         rows, width = _rounded(len(prompts), max(map(len, prompts)) + max_tokens)
+        if self._block is not None and (rows > self._block.shape[2] or width > self._block.shape[4]):
+            rows, width = max(rows, self._block.shape[2]), max(width, self._block.shape[4])
+            self._graphs, self._block = Graphs(self._block.device), None
         prefill_logits: dict[Tokens, Tensor] = {}
         for prompt, logits, states in _prefill(self._packed, list(dict.fromkeys(prompts)), self._prefix):
-            if self._block is None or rows > self._block.shape[2] or width > self._block.shape[4]:
-                self._graphs, self._block = Graphs(states.device), None  # Freed before the larger one is made.
+            if self._block is None:
                 self._block = _new_block(states, rows, width).zero_()
                 self._inputs = torch.zeros((2, rows, 1), dtype=torch.long, device=states.device)  # Tokens, positions.
             prefill_logits[prompt] = logits
@@ -145,7 +147,8 @@ class PaddedKVCache:
 
     def _read(self) -> Tensor:
         inputs: dict[str, Any] = {} if self._cache is None else {"cache": self._cache}
-        if self._packed.takes_padding:
+        # A model without attention has no use for the mask after the prefill, and would apply it to the new token.
+        if self._packed.takes_padding and (self._cache is None or hasattr(self._packed.config, "num_attention_heads")):
             inputs["attention_mask"] = self._mask
         if self._packed.takes_positions:
             inputs["position_ids"] = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -self._unread.shape[1] :]

@@ -23,14 +23,14 @@ RECIPE = {"clip": 0.1, "dual_clip": 1.2, "kl_weight": 0.4, "entropy_weight": 0.3
 @pytest.fixture
 def gradients(monkeypatch):
     """The gradient of each update, before it is clipped."""
-    seen, clip = [], trainer.clip_grad_norm_
+    seen, clip = [], trainer.clip_gradients
 
-    def note(parameters, limit):
-        if trained := [parameter for parameter in parameters if parameter.grad is not None]:
+    def note(model, limit):
+        if trained := [parameter for parameter in model.parameters() if parameter.grad is not None]:
             seen.append(torch.cat([parameter.grad.flatten() for parameter in trained]))
-        return clip(trained, limit)
+        return clip(model, limit)
 
-    monkeypatch.setattr(trainer, "clip_grad_norm_", note)
+    monkeypatch.setattr(trainer, "clip_gradients", note)
     return seen
 
 

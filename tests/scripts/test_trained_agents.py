@@ -37,7 +37,7 @@ class Watched(Doors):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("doors")
-    assert tjpo(f"{DOORS} --ways 3 --iterations 40 --entropy-weight 0 --learning-rate 3e-3 --out {folder}") == 0
+    assert tjpo(f"{DOORS} --ways 3 --iterations 80 --groups 3 --out {folder}") == 0
     return folder
 
 

@@ -48,7 +48,7 @@ def test_rl_may_do_without_them_and_the_evaluation_never_has_them(in_rl):
     assert [any("Do not" in env.reset(seed=seed)[0] for seed in range(30)) for env in envs] == [in_rl, False]
     prompts = [example.prompt for example in gather_examples(config, environments)]
     assert any("Do not" in prompt for prompt in prompts)
-    assert {prompt[-5:] for prompt in prompts} == {"Way 0", "Way 1", "Way 2"}
+    assert {prompt.splitlines()[-1][:5] for prompt in prompts} == {"Way 0", "Way 1", "Way 2"}
 
 
 def test_an_environment_without_cases_is_refused():

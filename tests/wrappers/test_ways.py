@@ -14,6 +14,8 @@ from tjpo_gym.rollout.players import random_player
 from tjpo_gym.templates import Commands
 from tjpo_gym.wrappers import Conversation, ParseAction, Ways
 
+MARKS = ["Way 0: A A A A", "Way 1: B B B B", "Way 2: C C C C"]
+
 
 @pytest.mark.parametrize("options", [{}, {"max_envs": 2}, {"workers": 1}, {"threads": 2}], ids=str)
 def test_rollout_i_takes_way_i_mod_k_and_nothing_but_the_prompts_end_changes(options):
@@ -23,16 +25,16 @@ def test_rollout_i_takes_way_i_mod_k_and_nothing_but_the_prompts_end_changes(opt
         plain = runner.collect(random_player, [0, 1])
     for group, unmarked in zip(groups, plain, strict=True):
         for way, episode, other in zip([0, 1, 2, 0, 1], group.episodes, unmarked.episodes, strict=True):
-            assert episode.initial_observation == f"{other.initial_observation}\nWay {way}"
+            assert episode.initial_observation == f"{other.initial_observation}\n{MARKS[way]}"
             assert [(s.observation, s.info["anchor"], s.info["way"]) for s in episode.steps] == [
-                (f"{s.observation}\nWay {way}", s.info["anchor"], way) for s in other.steps
+                (f"{s.observation}\n{MARKS[way]}", s.info["anchor"], way) for s in other.steps
             ]
 
 
 def test_elsewhere_the_way_is_asked_for_or_drawn():
     env = Ways(Walk(), 3)
     check_env(env, skip_render_check=True)
-    assert env.reset(seed=0, options={"way": 1})[0].endswith("\nWay 1")
+    assert env.reset(seed=0, options={"way": 1})[0].endswith(MARKS[1])
     assert min(Counter(env.reset(seed=seed)[1]["way"] for seed in range(90))[way] for way in range(3)) > 15
     with pytest.raises(ValueError, match="from 0 to 2; got 3"):
         env.reset(options={"way": 3})
@@ -44,13 +46,13 @@ def test_in_a_conversation_the_mark_ends_the_first_request_so_that_each_turn_ext
     env = Ways(Conversation(ParseAction(gymnasium.make(SOKOBAN))), 2, way=1)
     first, second = (json.loads(chat)["messages"] for chat in (env.reset(seed=0)[0], env.step("Hm")[0]))
     assert second[:2] == first
-    assert [message["content"].endswith("\nWay 1") for message in second] == [False, True, False, False]
+    assert [message["content"].endswith(MARKS[1]) for message in second] == [False, True, False, False]
 
 
 def test_a_prompt_that_is_cut_leaves_room_for_the_mark():
     encode = random_policy(max_prompt_tokens=60).encode
     prompt, info = wrap(gymnasium.make(SOKOBAN), settings(ways=2), encode, way=1).reset(seed=0)
-    assert (info["prompt_cut"], prompt.endswith("\nWay 1"), len(encode(prompt)) <= 60) == ("prompt", True, True)
+    assert (info["prompt_cut"], prompt.endswith(MARKS[1]), len(encode(prompt)) <= 60) == ("prompt", True, True)
 
 
 def test_the_figures_say_what_each_way_does():

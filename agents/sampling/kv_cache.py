@@ -73,6 +73,7 @@ class StaticKVCache:
 
     def __init__(self, packed: PackedModel, prefix: PrefixCache) -> None:
         self._packed, self._prefix, self._graphs = packed, prefix, Graphs(packed.model.device)
+        self._lengths: list[int] = []
         self._block: Any = None
 
     def filled(self, prompts: Sequence[Tokens], max_tokens: int) -> Self:
@@ -98,7 +99,8 @@ class StaticKVCache:
         rows, width = shape = _rounded(len(tokens), max(self._lengths) + 1)
         self._inputs[0, : len(tokens), 0] = tokens
         before = self._packed.tokens_run
-        logits = self._graphs.run(shape, partial(_run, self._packed, self._block, *self._inputs[:, :rows], width))
+        padded, positions = self._inputs[:, :rows]
+        logits = self._graphs.run(shape, partial(_run, self._packed, self._block, padded, positions, width))
         self._packed.tokens_run = before + rows  # A graph passes the counter by.
         self._inputs[1, : len(tokens)] += 1
         self._lengths = [length + 1 for length in self._lengths]
@@ -137,7 +139,7 @@ class PaddedKVCache:
         return self._read()
 
     def keep(self, rows: Sequence[int]) -> None:
-        index = self._mask.new_tensor(rows)
+        index: Any = self._mask.new_tensor(rows)
         self._unread, self._mask = self._unread[index], self._mask[index]
         if self._cache is not None:
             self._cache.reorder_cache(index)  # What beam search uses, so every kind of cache has it.

@@ -107,7 +107,7 @@ def test_wrong_arguments_are_named(untrained, arguments, message):
 
 
 def test_it_is_a_policy_for_wrapped_environments_only(run):
-    agent = load(run / "checkpoints" / "iteration-000040")
+    agent = load(run / "checkpoints" / "iteration-000080")
     with GroupRunner(lambda: agent.wrap(Watched()), group_size=4) as runner:
         (group,) = runner.collect(agent, [0])
     assert [(episode.initial_info["way"], episode.success) for episode in group.episodes] == [

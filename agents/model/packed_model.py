@@ -171,9 +171,12 @@ class PackedModel:
 
     def _in_lockstep(self, batches: Iterator[list[Row]]) -> Iterator[list[Row]]:
         """Add idle passes under sharding, where each pass gathers weights and sums gradients over all processes."""
-        own = list(batches) if self.most_passes else []
-        idle = self.most_passes(len(own)) - len(own) if self.most_passes else 0
-        yield from own or batches
+        if not self.most_passes:
+            yield from batches
+            return
+        own = list(batches)
+        idle = self.most_passes(len(own)) - len(own)
+        yield from own
         for _ in range(idle):
             if (logits := self.forward([Row([Query((0, 0), [()])])], [(0, 1)])[0]).requires_grad:
                 (0 * logits.sum()).backward()

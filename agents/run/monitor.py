@@ -36,7 +36,7 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Group, decision_points
 from tjpo_gym.text import printable
 
-MOST_SAMPLER_GAP = 0.15  # As a mean. Rounding to bf16 gives several times less.
+MOST_SAMPLER_GAP = 0.15  # As a mean over tokens. It leaves room for rounding to bf16.
 _IDLE_ITERATIONS = 5
 _LINE = TypeAdapter(dict[str, int | float | None])
 
@@ -170,7 +170,8 @@ def update_metrics(updates: Sequence[Mapping[str, float]], config: TrainConfig) 
     """Turn the trainer's sums for each mini-batch into means."""
     tokens = sum(update["tokens"] for update in updates) or 1
     shares = {"clip_fraction": "clipped"} | ({"kl": "kl"} if config.kl_weight else {})
-    shares |= {name: name for name in ["importance_weight"] if any(name in update for update in updates)}
+    if any("importance_weight" in update for update in updates):
+        shares["importance_weight"] = "importance_weight"
     return {
         **{name: fmean(u[name] for u in updates) for name in ("loss", "merged_rows", "grad_norm", "learning_rate")},
         **{name: sum(update[key] for update in updates) / tokens for name, key in shares.items()},

@@ -101,9 +101,7 @@ def stop_one_process(config, rank):
         return terms(*arguments)
 
     trainer.advantage_terms = signalled
-    with pytest.raises(KeyboardInterrupt):
-        train(config)
-    train(config)
+    train_through_an_interruption(config)
 
 
 def stop_and_resume(config):
@@ -116,6 +114,10 @@ def stop_and_resume(config):
         return learn(*arguments)
 
     trainer.update_policy = signalled
+    train_through_an_interruption(config)
+
+
+def train_through_an_interruption(config):
     with pytest.raises(KeyboardInterrupt):
         train(config)
     train(config)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.model.linear import for_sampling, running
@@ -15,7 +16,7 @@ from tjpo_gym.agents.sampling.drafts import Drafter
 from tjpo_gym.agents.sampling.engine import Completion, Request, StopRule, require_finite, stream_of
 from tjpo_gym.agents.sampling.kv_cache import PaddedKVCache, SharedKVCache, StaticKVCache
 
-_TOKENS_BETWEEN_SYNCS = 16
+_TOKENS_BETWEEN_SYNCS, _DRAW_BLOCK = 16, 128
 
 
 class LocalEngine:
@@ -58,10 +59,17 @@ class LocalEngine:
         return 1 - stream_of(request.seed).random(count)
 
     def draw(self, logprobs: Tensor, quantiles: Tensor) -> Tensor:
-        """Draw a token for each row of (rows, vocabulary): the one at that row's quantile."""
-        cumulative = logprobs.exp().cumsum(dim=1)
-        drawn = torch.searchsorted(cumulative, quantiles[:, None] * cumulative[:, -1:])
-        return drawn[:, 0].clamp(max=logprobs.shape[1] - 1)
+        """Draw a token for each row of (rows, vocabulary): the one at that row's quantile.
+
+        It finds a block of tokens first, and then the token, since a running sum over a whole vocabulary is slow.
+        """
+        blocks = pad(logprobs.exp(), (0, -logprobs.shape[1] % _DRAW_BLOCK)).unflatten(1, (-1, _DRAW_BLOCK))
+        ends = blocks.sum(dim=2).cumsum(dim=1)
+        mass = quantiles[:, None] * ends[:, -1:]
+        block = torch.searchsorted(ends, mass).clamp(max=ends.shape[1] - 1)
+        within = blocks.take_along_dim(block[..., None], dim=1)[:, 0].cumsum(dim=1)
+        rest = (mass - pad(ends, (1, 0)).gather(1, block)).minimum(within[:, -1:])  # The two sums round differently.
+        return (block * _DRAW_BLOCK + torch.searchsorted(within, rest))[:, 0].clamp(max=logprobs.shape[1] - 1)
 
     def _batches(self, requests: Sequence[Request], *, padded: bool) -> Iterator[list[int]]:
         """Cut the requests into batches. Like prompts share a prefix, and like lengths need little padding."""

@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 from plain import (
     ALIKE,
     ARCHITECTURES,
+    DEVICE,
     PROMPTS,
     next_logits,
     random_model,
@@ -100,6 +101,20 @@ def test_tokens_come_from_the_whole_distribution_whatever_the_checkpoint_prefers
     expected = next_logits(policy, "Hm", ()).detach().double().softmax(dim=0).cpu().numpy()
     assert len(counts) > 250
     assert chisquare([counts[token] for token in range(len(expected))], 9000 * expected).pvalue > 0.001
+
+
+@pytest.mark.parametrize("size", [5, 128, 1000])
+def test_a_draw_is_the_token_at_its_quantile_and_never_an_impossible_one(size):
+    rng, engine = np.random.default_rng(size), engine_of(random_policy(replies="free"))
+    weights = rng.uniform(0.5, 1, size) * (rng.random(size) < 0.6)
+    weights[[0, -1]], weights[size // 4 : size // 2], weights[-2] = 0, 0, 1
+    possible, ends = weights.nonzero()[0], (weights / weights.sum()).cumsum()
+    middles = ends[possible] - weights[possible] / weights.sum() / 2
+    quantiles = torch.tensor([*middles, 1e-30, 1, *ends[possible]], dtype=torch.float, device=DEVICE)
+    logprobs = torch.tensor(weights / weights.sum(), dtype=torch.float, device=DEVICE).log()
+    drawn = engine.draw(logprobs.expand(len(quantiles), -1), quantiles).tolist()
+    assert drawn[: len(possible) + 2] == [*possible, possible[0], possible[-1]]
+    assert set(drawn) == set(possible)
 
 
 def test_a_prompt_is_run_once_and_equal_replies_too_and_finished_replies_are_dropped():

@@ -342,6 +342,8 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             raise InputError("lora_alpha and lora_targets act only on a new adapter; set lora_rank too.")
         if self.warm_start_data and not self.warm_start_steps:
             raise InputError("warm_start_data needs warm_start_steps above 0.")
+        if self.ways == 1:
+            raise InputError("one way has no other to differ from; set ways to 2 or more, or to 0.")
         if self.ways > self.group_size:
             raise InputError(f"a group of {self.group_size} rollouts cannot train {self.ways} ways; raise group_size.")
         if self.tiny_width % HEAD_WIDTH:

@@ -116,6 +116,7 @@ def test_the_presets_environment_arguments_yield_to_the_users(flags, for_both, f
         ("train sokoban-tiny --iterations -1", "iterations must be a whole number of at least 0"),
         ("train sokoban-tiny --temperature 0", "temperature must be a finite number above 0"),
         ("train sokoban-tiny --diversity-weight nan", "diversity_weight must be a finite number"),
+        ("train sokoban-tiny --ways 1", "set ways to 2 or more"),
         ("train sokoban-tiny --group-size 2", "group_size of at least 3"),
         ("train sokoban-tiny --tiny-width 50", "multiple of 16"),
         ("train sokoban-tiny --descriptor colour", "descriptor must be one of direction, spatial, commands"),

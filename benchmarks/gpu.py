@@ -24,15 +24,16 @@ from tjpo_gym.scripts.presets import PRESETS
 
 STEPS = {"alfworld-llm": 50, "sokoban-llm": 15}
 MOST_GAP, LEAST_COSINE, MOST_SHAPES = 0.05, 0.98, 50
-# Later steps have a history, which the first lacks. And our side must run too, after the plain loop.
-_COST_OF_A_STEP, _SECONDS_TO_START = 2.5, 60
+# Later steps have a history, which the first lacks. Our side must run too, and then once more on whole episodes.
+_COST_OF_A_STEP, _SECONDS_TO_START = 4, 60
+_SHARE_PLAYED = 0.5  # Of the steps that are allowed, since most episodes are won early.
 
 
 @dataclass(frozen=True)
 class Options:
     device: str = "auto"
     seconds: float = 540
-    """Both sides play as many of an episode's steps as are expected to fit in this time."""
+    """Both sides play as many steps of each episode as are expected to fit, and then ours plays all, if that fits."""
 
 
 def recipe(device: str) -> tuple[str, TrainConfig]:
@@ -52,8 +53,8 @@ def check_numerics(config: TrainConfig) -> dict[str, float]:
     model, tokenizer = load(config)
     policy = make_policy(model, tokenizer, config)
     prompts = [(*range(5, 205), *range(300 + 7 * row, 340 + 20 * row)) for row in range(3)]
-    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + 4 * seed) for seed in range(12)]
-    samples = LocalEngine(policy.packed, tokenizer, batch_size=12, static=True).complete(requests)
+    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + seed) for seed in range(36)]
+    samples = LocalEngine(policy.packed, tokenizer, batch_size=36, static=True).complete(requests)
     replies = [FreeTextReply(request.prompt, sample.tokens) for request, sample in zip(requests, samples, strict=True)]
     for scores in policy.score(replies):
         scores.logprobs.sum().backward()
@@ -76,26 +77,33 @@ def main(options: Options) -> None:
     print(json.dumps(numerics := check_numerics(config)), flush=True)
     torch.cuda.empty_cache()
 
+    def left() -> float:
+        return options.seconds - (perf_counter() - started) - _SECONDS_TO_START
+
     steps = 2
     if choose_device(config).type != "cpu":
         print("One step of the plain loop, to plan the rest", flush=True)
         (first,) = measure(replace(config, env_kwargs={"max_steps": 1}), ["plain"], 1)["plain"]
-        left = options.seconds - (perf_counter() - started) - _SECONDS_TO_START
-        steps = max(1, min(int(left / (_COST_OF_A_STEP * first.seconds)), STEPS[name]))
+        steps = max(1, min(int(left() / (_COST_OF_A_STEP * first.seconds)), STEPS[name]))
     print(f"{name}: {config.groups} groups, the first {steps} of {STEPS[name]} steps", flush=True)
-    config = replace(config, env_kwargs={"max_steps": steps})
-    (ours,), (plain,) = (measure(config, [side], 1)[side] for side in ("static", "plain"))
+    shortened = replace(config, env_kwargs={"max_steps": steps})
+    (ours,), (plain,) = (measure(shortened, [side], 1)[side] for side in ("static", "plain"))
+    whole = None
+    if ours.seconds / steps * STEPS[name] * _SHARE_PLAYED < left():
+        print("The whole iteration", flush=True)
+        (whole,) = measure(config, ["static"], 1)["static"]
+    shapes = (whole or ours).decoding_shapes
 
     results = {"preset": name, "model": config.model, "fraction": round(steps / STEPS[name], 3), **numerics}
     results |= {"seconds": round(ours.seconds, 1), "vs_plain": round(plain.seconds / ours.seconds, 2)}
-    results |= {"memory_vs_plain": round(ours.peak_gb / plain.peak_gb, 2), "decoding_shapes": ours.decoding_shapes}
-    print(json.dumps(results))
+    results |= {"memory_vs_plain": round(ours.peak_gb / plain.peak_gb, 2), "decoding_shapes": shapes}
+    print(json.dumps(results | {"whole_seconds": whole and round(whole.seconds, 1)}))
     checks = {
         "the sampler's log-probabilities": numerics["sampler_gap"] < MOST_GAP,
         "the gradient in bf16": numerics["gradient_cosine"] > LEAST_COSINE,
         "the two sides' episodes": ours.episodes == plain.episodes,
         "the two sides' gradient norms": abs(ours.grad_norm / plain.grad_norm - 1) < 0.1,
-        "the number of decoding shapes": ours.decoding_shapes <= MOST_SHAPES,
+        "the number of decoding shapes": shapes <= MOST_SHAPES,
     }
     if failed := [check for check, holds in checks.items() if not holds]:
         raise SystemExit(f"These checks failed: {'; '.join(failed)}.")

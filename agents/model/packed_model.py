@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from tjpo_gym.agents.model import attention
 from tjpo_gym.agents.model.devices import without_cudnn_attention
 from tjpo_gym.agents.model.linear import fuse_adapters
 from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length
-from tjpo_gym.agents.model.prefix_cache import PrefixCache, stacked
+from tjpo_gym.agents.model.prefix_cache import AfterPrefix, PrefixCache, stacked
 from tjpo_gym.errors import InputError
 
 # Tested to follow a 4D mask and position ids. Others may not (ALiBi, recurrent layers), so they get a row a branch.
@@ -88,14 +88,24 @@ class PackedModel:
 
     def micro_batches(self, queries: Sequence[Query], prefix: PrefixCache | None = None) -> Iterator[list[Row]]:
         """Pack the queries, and yield the rows of each forward pass. A `prefix` is fitted to them, for `forward`."""
-        longest = max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
-        self.require_room(longest)
+        self.require_room(longest := _longest(queries))
         if not self.supports_trees(longest):
             return self._in_lockstep(self._packer.as_chains(queries))
         if not (prefix and queries and self._packer.join_prompts):
             return self._in_lockstep(self._packer.as_trees(queries))
-        self._fit(prefix, [query.prompt for query in queries])
+        common = _common_prefix(queries)
+        if prefix.shared_states is not None:
+            prefix.shared = common[: common_length(prefix.shared, common)]
+        elif common:
+            prefix.share(common, self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1][common])
         return self._packer.as_trees(queries, prefix.longest_prefix)
+
+    def repeats_a_prefix(self, queries: Sequence[Query]) -> bool:
+        """Say whether the rows would repeat their common prefix at more than the cost of a pass of its own."""
+        if self.most_passes or not (queries and self._packer.join_prompts and self.supports_trees(_longest(queries))):
+            return False
+        rows = sum(map(len, self._packer.as_trees(queries)))
+        return (rows - 1) * len(_common_prefix(queries)) > self._packer.pass_cost
 
     def forward(
         self,
@@ -127,9 +137,10 @@ class PackedModel:
             visible = torch.cat([is_cached, (keys <= queries) & (queries < ends)], dim=2)
             inputs["attention_mask"] = self.additive_mask(visible)
             inputs["position_ids"] = padded([row.positions[len(row.cached) :] for row in rows], 0)
-        if past or keep_cache:
-            # Not the model's own kind of cache, which might crop a wide row to a sliding window.
-            inputs["cache"] = prefix.states_of([row.cached for row in rows]) if prefix and past else DynamicCache()
+        if prefix and past:
+            inputs["cache"] = prefix.states_of([row.cached for row in rows], keep=keep_cache)
+        elif keep_cache:  # Not the model's own kind of cache, which might crop a wide row to a sliding window.
+            inputs["cache"] = Cache(layer_class_to_replicate=AfterPrefix)
         wanted = torch.tensor([[(row, column - starts[row]) for row, column in places]], device=device)
         with self.logits_at((wanted[..., 0], wanted[..., 1])):
             logits = self(**inputs, use_cache="cache" in inputs).logits[0]
@@ -181,12 +192,11 @@ class PackedModel:
             if (logits := self.forward([Row([Query((0, 0), [()])])], [(0, 1)])[0]).requires_grad:
                 (0 * logits.sum()).backward()
 
-    def _fit(self, prefix: PrefixCache, prompts: Sequence[Tokens]) -> None:
-        # A prompt's last token must be run, for its logits.
-        first, last = min(prompt[:-1] for prompt in prompts), max(prompt[:-1] for prompt in prompts)
-        common = first[: common_length(first, last)]
-        if prefix.shared_states is not None:
-            prefix.shared = common[: common_length(prefix.shared, common)]
-        elif common:
-            states = self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1]
-            prefix.shared, prefix.shared_states = common, states[common]
+
+def _longest(queries: Sequence[Query]) -> int:
+    return max((len(prompt) + len(branch) for prompt, branches in queries for branch in branches), default=0)
+
+
+def _common_prefix(queries: Sequence[Query]) -> Tokens:
+    starts = [query.prompt[:-1] for query in queries]  # A prompt's last token must be run, for its logits.
+    return min(starts)[: common_length(min(starts), max(starts))]

@@ -3,10 +3,11 @@
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicLayer
 
 from tjpo_gym.agents.model.packing import Tokens, common_length
 
@@ -28,6 +29,19 @@ class PrefixCache:
     def __contains__(self, sequence: Tokens) -> bool:
         return sequence in self._this_turn
 
+    def share(self, prefix: Tokens, states: Tensor) -> None:
+        """Take the prefix of all prompts. If its states have a graph, their gradient adds up until `backward`."""
+        self.shared, self.shared_states, self._with_graph = prefix, states, states
+        if states.requires_grad:
+            self.shared_states = states.detach().float().requires_grad_()
+
+    def backward(self) -> None:
+        """Run the shared prefix's one backward pass, after those of all that has read it."""
+        if self.shared_states is not None and self.shared_states.requires_grad:
+            self.shared_states.register_hook(_refuse_late_gradient)
+            if self.shared_states.grad is not None:
+                self._with_graph.backward(self.shared_states.grad)
+
     def keep(self, states: Mapping[Tokens, Tensor]) -> None:
         if self.keeps_turns:
             self._this_turn |= states
@@ -39,7 +53,7 @@ class PrefixCache:
         """Return the longest cached start of a prompt, short of its last token, which must be run for its logits."""
         return prompt[: max(len(self.shared), common_length(self._nearest(prompt), prompt[:-1]))]
 
-    def states_of(self, prefixes: Sequence[Tokens]) -> DynamicCache:
+    def states_of(self, prefixes: Sequence[Tokens], *, keep: bool) -> Cache:
         """Return the cache for a pass whose rows go on from these prefixes, padded on the right."""
         width = max(map(len, prefixes))
         if self.shared_states is not None and set(prefixes) == {self.shared}:
@@ -51,7 +65,7 @@ class PrefixCache:
             for row, (prefix, source) in enumerate(zip(prefixes, sources, strict=True)):
                 if source is not None:
                     block[:, :, row, :, : len(prefix)] = source[..., : len(prefix), :]
-        return DynamicCache(map(tuple, block))
+        return Cache(layers=[AfterPrefix(past, keep=keep) for past in block])
 
     def _states(self, prefix: Tokens) -> Tensor:
         return self._last_turn[self._nearest(prefix)]
@@ -61,6 +75,26 @@ class PrefixCache:
         return max(self._sorted[max(at - 1, 0) : at + 1], key=partial(common_length, prompt), default=())
 
 
-def stacked(cache: DynamicCache, dtype: torch.dtype) -> Tensor:
+class AfterPrefix(DynamicLayer):
+    """A layer's cache for one pass. Gradient checkpointing runs the layer twice, and the usual one would grow twice."""
+
+    def __init__(self, past: Tensor | None = None, *, keep: bool = True) -> None:
+        super().__init__()
+        self._past, self._keep = past, keep
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self._past is not None:
+            past_keys, past_values = self._past.to(value_states.dtype)
+            key_states, value_states = torch.cat([past_keys, key_states], 2), torch.cat([past_values, value_states], 2)
+        if self._keep:
+            self.keys, self.values = key_states, value_states
+        return key_states, value_states
+
+
+def stacked(cache: Any, dtype: torch.dtype) -> Tensor:
     """Turn a pass's cache into one tensor of the shape (layers, 2, rows, heads, columns, features)."""
-    return torch.stack([torch.stack([part.to(dtype) for part in layer[:2]]) for layer in cache])
+    return torch.stack([torch.stack([part.to(dtype) for part in (one.keys, one.values)]) for one in cache.layers])
+
+
+def _refuse_late_gradient(_: Tensor) -> None:
+    raise RuntimeError("each micro-batch's backward pass must come before the next micro-batch is taken.")

@@ -79,7 +79,7 @@ class LanguagePolicy(ABC):
 
     @abstractmethod
     def score(self, replies: Sequence[Any], *, entropy: bool = False) -> Iterator[Scores]:
-        """Compute the replies' log-probabilities, with gradients, one micro-batch at a time."""
+        """Compute the replies' log-probabilities, one micro-batch at a time. Run each one's backward pass at once."""
 
     @abstractmethod
     def tokenize_reply(

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tjpo_gym.agents.model.packed_model import PackedModel, Place
 from tjpo_gym.agents.model.packing import Query, Tokens
+from tjpo_gym.agents.model.prefix_cache import PrefixCache
 from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.sampling.engine import Completer, Completion, Request, seed_of
@@ -58,7 +59,9 @@ class FreeTextPolicy(LanguagePolicy):
         readers = defaultdict(list)
         for index, (prompt, tokens) in enumerate(replies):
             readers[prompt, tokens[:-1]].append(index)
-        for rows in self.packed.micro_batches([Query(prompt, [read]) for prompt, read in readers]):
+        queries = [Query(prompt, [read]) for prompt, read in readers]
+        prefix = PrefixCache() if self.packed.repeats_a_prefix(queries) else None
+        for rows in self.packed.micro_batches(queries, prefix):
             indices: list[int] = []
             sources: list[int] = []
             places: dict[Place, int] = {}
@@ -68,7 +71,10 @@ class FreeTextPolicy(LanguagePolicy):
                     indices += readers[prompt, read]
                     sources += own * len(readers[prompt, read])
             targets = [token for index in indices for token in replies[index].tokens]
-            yield Scores(indices, *self._scores(self.packed.forward(rows, list(places))[0], sources, targets, entropy))
+            scores = self._scores(self.packed.forward(rows, list(places), prefix)[0], sources, targets, entropy)
+            yield Scores(indices, *scores)
+        if prefix:
+            prefix.backward()
 
     def tokenize_reply(
         self, prompt: str, commands: tuple[str, ...], command: str, reply: str | None = None

@@ -49,6 +49,44 @@ def test_a_batch_of_different_prompts_has_the_stock_models_log_probabilities_and
     assert (gradient - take_gradient(model)).norm() < 2e-4 * gradient.norm()
 
 
+def after_a_long_prefix(family, monkeypatch, *, adapted=False, **changes):
+    """A policy, its stock model, and replies that need several micro-batches and have 20 tokens in common."""
+    monkeypatch.setattr("tjpo_gym.agents.model.packed_model._WEIGHTS_WORTH_JOINING", 0)
+    for device in ("CPU", "GPU"):
+        monkeypatch.setattr(f"tjpo_gym.agents.model.packed_model._{device}_PASS_FLOPS", 0)
+    model, tokenizer = random_model(family)
+    if adapted:
+        model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    stock = deepcopy(model).eval()
+    policy = make_policy(model, tokenizer, settings(replies="free", token_budget=28, **changes))
+    return policy, stock, [FreeTextReply((*range(20, 38), *prompt), (7, 8, 9)) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [(family, {"gradient_checkpointing": True}) for family in sorted(TREE_MODELS)]
+    + [("llama", {}), ("llama", {"adapted": True}), ("llama", {"precision": "bf16"})],
+)
+def test_a_prefix_of_several_micro_batches_is_run_once_and_gets_all_their_gradients(family, changes, monkeypatch):
+    policy, stock, replies = after_a_long_prefix(family, monkeypatch, **changes)
+    passes, tolerance = watch_passes(policy.model), 0.2 if "precision" in changes else 2e-4
+    plain = [plain_logprobs(stock, *reply) for reply in replies]
+    for indices, logprobs, _ in policy.score(replies):
+        torch.testing.assert_close(logprobs, torch.cat([plain[index] for index in indices]), atol=tolerance, rtol=0)
+        logprobs.sum().backward()
+    torch.cat(plain).sum().backward()
+    gradient = take_gradient(stock)
+    assert (gradient - take_gradient(policy.model)).norm() < tolerance * gradient.norm()
+    assert sorted(passes) == [(1, 4), (1, 4), (1, 6), (1, 7), (1, 20)]
+
+
+def test_a_backward_pass_that_comes_too_late_for_the_prefix_is_refused(monkeypatch):
+    policy, _, replies = after_a_long_prefix("llama", monkeypatch)
+    first, *_ = policy.score(replies)
+    with pytest.raises(RuntimeError, match="before the next micro-batch"):
+        first.logprobs.sum().backward()
+
+
 def saved(folder, model):
     model.save_pretrained(folder)
     random_model()[1].save_pretrained(folder)

@@ -50,6 +50,11 @@ def test_a_call_that_fails_gives_the_model_its_error(action, named):
     assert (named in result, terminated, info["action_valid"]) == (True, False, False)
 
 
+def test_wrong_arguments_are_named_in_one_short_line():
+    result = started(tools=desk.TOOLS).step(call("locate", who="Ada"))[0]
+    assert result == "Error: TypeError: name: Missing required argument; who: Unexpected keyword argument"
+
+
 def test_the_schemas_are_those_of_transformers():
     from transformers.utils import get_json_schema
 

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from tjpo_gym.contract.descriptor_names import import_attribute
 from tjpo_gym.errors import InputError
@@ -65,7 +65,11 @@ class Tool:
             raise InputError(f"the tool {self.name} has arguments that JSON cannot hold: {error.message}") from error
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        return _awaited(self._adapter.validate_python(arguments))
+        try:
+            return _awaited(self._adapter.validate_python(arguments))
+        except ValidationError as error:  # Its own text has links, which would take up much of the model's prompt.
+            faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
+            raise TypeError("; ".join(faults)) from error
 
     def _schema_of(self, function: Callable) -> dict[str, Any]:
         """Describe it as transformers does, or by its annotations alone if its docstring leaves an argument out."""

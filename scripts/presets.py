@@ -1,6 +1,8 @@
 """Named settings that are known to train well. Any flag overrides them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from tjpo_gym.agents import TrainConfig
 
@@ -71,9 +73,6 @@ _SMOL = TrainConfig(
     token_budget=1536,
     eval_tasks=32,
 )
-
-# A preset's weight under --ways. A way must be paid more for a longer route than GiGPO's step term charges it.
-WEIGHTS_WITH_WAYS = {"tiny": 4.0}
 
 PRESETS = {
     "sokoban-tiny": (
@@ -187,3 +186,17 @@ PRESETS = {
     ),
     "llm": ("The same for the environment that --env names, or for a --dataset.", _RECIPE),
 }
+
+
+def adjustments(preset: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that a preset changes to suit the other settings."""
+    if preset == "tiny" and settings["ways"]:
+        # A way must be paid more for a longer route than GiGPO's step term charges it.
+        return {"diversity_weight": 4.0}
+    if preset == "alfworld-tiny" and settings["request_rate"]:
+        # The model learns to read a request long after it has learned the tasks.
+        return {"warm_start_steps": 5000}
+    if preset == "smol" and (settings["tools"] or settings["descriptor"] == "tools"):
+        # Otherwise a tool is given up before it has won.
+        return {"credit_among_successes": False}
+    return {}

@@ -15,7 +15,7 @@ from tjpo_gym.agents.launch import is_main_process
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import DICT_FLAGS, REGISTRY, flags_in, normalized, with_line_breaks
-from tjpo_gym.scripts.presets import PRESETS, WEIGHTS_WITH_WAYS
+from tjpo_gym.scripts.presets import PRESETS, adjustments
 
 _TEXTS = ("prompt", "system_prompt")
 _OF_THE_GAME = ("descriptor", "eval_split", "lowercase_commands", "no_action_cost")
@@ -57,8 +57,8 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
     settings |= {"preset": name} | {key: settings[key] and with_line_breaks(settings[key]) for key in _TEXTS}
     if settings["prompt"] and settings["context"] == "messages" and "context" not in flags_in(arguments):
         settings["context"] = "prompt"
-    if settings["ways"] and "diversity_weight" not in flags_in(arguments):
-        settings["diversity_weight"] = WEIGHTS_WITH_WAYS.get(arguments[0], settings["diversity_weight"])
+    typed = {flag.removeprefix("no_") for flag in flags_in(arguments)}
+    settings |= {key: value for key, value in adjustments(arguments[0], settings).items() if key not in typed}
     return TrainConfig(**settings | _for_the_environment(settings, PRESETS[arguments[0]][1], flags_in(arguments)))
 
 

@@ -25,11 +25,13 @@ class Requests(gymnasium.Wrapper):
             self._rng = np.random.default_rng(derive_seed("request", seed))
         asks = self._rng.random() < self._rate and not (options or {}).get("task_id")
         self._playing, self._steps = self._constraint if asks else self.env, 0
-        return self._playing.reset(seed=seed, options=options)
+        observation, info = self._playing.reset(seed=seed, options=options)
+        return observation, self._labelled(info)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         self._steps += 1
-        return self._playing.step(action)
+        observation, reward, terminated, truncated, info = self._playing.step(action)
+        return observation, reward, terminated, truncated, self._labelled(info)
 
     def expert_action(self) -> str:
         """Obey the request: by the environment's expert if it takes `avoid`, and else by the case's plan."""
@@ -40,3 +42,7 @@ class Requests(gymnasium.Wrapper):
         if "avoid" in inspect.signature(advise).parameters:
             return advise(avoid=case.commands)
         return case.plan[min(self._steps, len(case.plan) - 1)]
+
+    def _labelled(self, info: Info) -> Info:
+        """Tell a noisy expert what it must not slip into, since a lost episode would be left out of the warm start."""
+        return info if self._playing is self.env else info | {"forbidden_commands": self._constraint.case.commands}

@@ -183,6 +183,20 @@ def test_the_weight_is_tuned_against_the_run_without_credit_and_resumes_exactly(
     torch.testing.assert_close(load_file("run/model/model.safetensors"), weights, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("flags", "weight"), [("", 2), ("--ways 3", 4), ("--ways 3 --diversity-weight 0", 0)])
-def test_the_tiny_preset_has_a_weight_of_its_own_for_ways(flags, weight):
-    assert parse(f"{DOORS} {flags}".split()[1:]).diversity_weight == weight
+@pytest.mark.parametrize(
+    ("preset", "cause", "name", "typed", "values"),
+    [
+        (DOORS.removeprefix("train "), "--ways 3", "diversity_weight", "--diversity-weight 0", [2, 4, 0]),
+        ("alfworld-tiny", "--request-rate 0.25", "warm_start_steps", "--warm-start-steps=9", [2500, 5000, 9]),
+        (
+            "smol --dataset rows.jsonl --reward my:score",
+            "--tools my:TOOLS",
+            "credit_among_successes",
+            "--credit-among-successes",
+            [True, False, True],
+        ),
+    ],
+)
+def test_a_preset_adjusts_a_value_to_other_settings_unless_it_is_typed(preset, cause, name, typed, values):
+    commands = [preset, f"{preset} {cause}", f"{preset} {cause} {typed}"]
+    assert [getattr(parse(command.split()), name) for command in commands] == values

@@ -11,10 +11,10 @@ from tjpo_gym.rollout.players import Expert
 HELPDESK = {"env": "tjpo_gym/Helpdesk-v0", "prompt": "{observation}", "request_rate": 0.25}
 
 
-def expert_episodes(count, **settings):
+def expert_episodes(count, noise=0.0, **settings):
     environments = Environments(TrainConfig(**settings), None, None)
     with GroupRunner(lambda: environments.for_warm_start(expert=True), group_size=1) as runner:
-        return [group.episodes[0] for group in runner.collect(Expert(), range(count))]
+        return [group.episodes[0] for group in runner.collect(Expert(noise=noise), range(count))]
 
 
 def test_that_share_of_tasks_has_a_request_and_the_cases_plan_obeys_it():
@@ -38,6 +38,10 @@ def test_alfworlds_expert_searches_around_the_forbidden_places(tmp_path, expert)
     assert all(episode.success for episode in episodes)
     assert not any(f"go to {blocked}" in commands for blocked, commands in played)
     assert (len(played) == 2) == (expert == "fixed")
+
+    noisy = expert_episodes(30, noise=0.5, env=households.ALFWORLD, env_kwargs=arguments, request_rate=1)
+    assert sum(len(episode.steps) for episode in noisy) > 1.5 * sum(len(episode.steps) for episode in episodes)
+    assert not any(episode.steps[-1].info["violated"] for episode in noisy)
 
 
 @pytest.mark.parametrize("in_rl", [True, False])

@@ -28,8 +28,11 @@ class Expert:
         return [Reply(self.write(self._command(turn))) for turn in turns]
 
     def _command(self, turn: Turn) -> str:
-        slips = turn.rng.random() < self.noise and listed_actions(turn.info)
-        return _random_command(turn) if slips else turn.info["expert_action"]
+        if turn.rng.random() < self.noise:
+            forbidden = turn.info.get("forbidden_commands", ())
+            if slips := [command for command in listed_actions(turn.info) if command not in forbidden]:
+                return slips[turn.rng.integers(len(slips))]
+        return turn.info["expert_action"]
 
 
 class ExpertAdvice(gymnasium.Wrapper):

@@ -53,8 +53,8 @@ def check_numerics(config: TrainConfig) -> dict[str, float]:
     model, tokenizer = load(config)
     policy = make_policy(model, tokenizer, config)
     prompts = [(*range(5, 205), *range(300 + 7 * row, 340 + 20 * row)) for row in range(3)]
-    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + seed) for seed in range(36)]
-    samples = LocalEngine(policy.packed, tokenizer, batch_size=36, static=True).complete(requests)
+    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + 4 * seed) for seed in range(12)]
+    samples = LocalEngine(policy.packed, tokenizer, batch_size=12, static=True).complete(requests)
     replies = [FreeTextReply(request.prompt, sample.tokens) for request, sample in zip(requests, samples, strict=True)]
     for scores in policy.score(replies):
         scores.logprobs.sum().backward()

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tjpo_gym.agents.model.linear import for_sampling, running
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens, width_of
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
@@ -189,7 +188,6 @@ class Sampler:
 
     def __init__(self, policy: ConstrainedPolicy) -> None:
         self._policy, self._prefix_cache = policy, PrefixCache(keeps_turns=policy.packed.conversations)
-        self._layers = for_sampling(policy.model, policy.packed.dtype)
         self._known: dict[tuple[str, tuple[str, ...]], ReplyDistribution] = {}
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
@@ -209,8 +207,7 @@ class Sampler:
 
         keys = map_turns(key_of, turns)
         nodes = ((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
-        with running(self._layers):
-            logprobs = policy.distributions(nodes, self._prefix_cache)
+        logprobs = policy.distributions(nodes, self._prefix_cache)
         for key, (prompt, trie) in new.items():
             self._known[key] = ReplyDistribution(prompt, trie, [logprobs[prompt, fork] for fork in trie.forks])
         return [self._known[key] for key in keys]

@@ -24,6 +24,8 @@ from tjpo_gym.records import Episode, Info, Policy, Reply, Turn, decision_points
 from tjpo_gym.rollout.players import Expert, random_player
 
 _TASKS_AT_ONCE = 256
+# Only these turns teach a model to read a request, and they are few: on ALFWorld, about one in forty.
+_REPEATS_WHERE_A_REQUEST_MATTERS = 12
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME_OR_NUMBER = re.compile(r"\w*\d\w*|(?<=[a-z,:] )[A-Z]\w+")
 
@@ -35,6 +37,7 @@ class Example(NamedTuple):
     commands: tuple[str, ...]
     advice: str | None
     reply: str | None = None  # The whole reply, where it is more than the shortest one that gives the advice.
+    repeats: int = 1  # In each pass over the examples.
 
 
 def gather_examples(config: TrainConfig, environments: Environments) -> list[Example]:
@@ -85,7 +88,8 @@ def _examples_in(episode: Episode) -> Iterator[Example]:
     for (prompt, info), step in zip(decision_points(episode), episode.steps, strict=True):
         # In a lost episode a slip may have left no way to win, and then the advice means nothing.
         advice = info.get("expert_action") if episode.success else None
-        yield step.extra or Example(prompt, listed_actions(info), advice)
+        repeats = _REPEATS_WHERE_A_REQUEST_MATTERS if info.get("request_matters") else 1
+        yield step.extra or Example(prompt, listed_actions(info), advice, repeats=repeats)
 
 
 def _examples_in_file(path: Path, environments: Environments) -> Iterator[Example]:

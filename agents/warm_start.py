@@ -35,7 +35,7 @@ def sft_targets(
     targets = []
     for example in (example for example in examples if example.advice and policy.encode.fits(example.prompt)):
         if reply := policy.tokenize_reply(example.prompt, example.commands, str(example.advice), example.reply):
-            targets.append(reply)
+            targets += [reply] * example.repeats
     if targets:
         return targets
     if config.warm_start_data:

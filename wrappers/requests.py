@@ -43,6 +43,11 @@ class Requests(gymnasium.Wrapper):
             return advise(avoid=case.commands)
         return case.plan[min(self._steps, len(case.plan) - 1)]
 
+    def request_matters(self) -> bool:
+        """Say whether an expert that had not read the request would now disobey it."""
+        asks = self._playing is not self.env
+        return asks and self._constraint._is_blocked(self.env.get_wrapper_attr("expert_action")())
+
     def _labelled(self, info: Info) -> Info:
         """Tell a noisy expert what it must not slip into, since a lost episode would be left out of the warm start."""
         return info if self._playing is self.env else info | {"forbidden_commands": self._constraint.case.commands}

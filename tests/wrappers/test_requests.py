@@ -1,3 +1,6 @@
+from collections import Counter
+from unittest.mock import Mock
+
 import gymnasium
 import pytest
 
@@ -6,6 +9,7 @@ from tjpo_gym import GroupRunner
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.demonstrations import gather_examples
 from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.warm_start import sft_targets
 from tjpo_gym.rollout.players import Expert
 
 HELPDESK = {"env": "tjpo_gym/Helpdesk-v0", "prompt": "{observation}", "request_rate": 0.25}
@@ -27,12 +31,16 @@ def test_that_share_of_tasks_has_a_request_and_the_cases_plan_obeys_it():
     )
 
 
-@pytest.mark.parametrize("expert", ["random", "fixed"])
-def test_alfworlds_expert_searches_around_the_forbidden_places(tmp_path, expert):
+def apple_on_the_desk_and_in_a_cabinet(folder, expert):
     kind = "pick_heat_then_place_in_recep"
     game = households.game(kind, moved={"apple 1": ["desk 1"], "apple 2": ["cabinet 2"]})
-    households.write(tmp_path, game, f"{kind}-Home/trial_1")
-    arguments = {"data_dir": str(tmp_path), "expert": expert}
+    households.write(folder, game, f"{kind}-Home/trial_1")
+    return {"data_dir": str(folder), "expert": expert}
+
+
+@pytest.mark.parametrize("expert", ["random", "fixed"])
+def test_alfworlds_expert_searches_around_the_forbidden_places(tmp_path, expert):
+    arguments = apple_on_the_desk_and_in_a_cabinet(tmp_path, expert)
     episodes = expert_episodes(30, env=households.ALFWORLD, env_kwargs=arguments, request_rate=1)
     played = {(e.initial_info["blocked"], " ".join(step.command for step in e.steps)) for e in episodes}
     assert all(episode.success for episode in episodes)
@@ -42,6 +50,19 @@ def test_alfworlds_expert_searches_around_the_forbidden_places(tmp_path, expert)
     noisy = expert_episodes(30, noise=0.5, env=households.ALFWORLD, env_kwargs=arguments, request_rate=1)
     assert sum(len(episode.steps) for episode in noisy) > 1.5 * sum(len(episode.steps) for episode in episodes)
     assert not any(episode.steps[-1].info["violated"] for episode in noisy)
+
+
+def test_the_warm_start_repeats_just_the_turns_that_a_request_changes(tmp_path):
+    settings = {"env": households.ALFWORLD, "env_kwargs": apple_on_the_desk_and_in_a_cabinet(tmp_path, "fixed")}
+    settings |= {"prompt": "{info[notes]}", "warm_start_steps": 1, "warm_start_tasks": 20, "warm_start_noise": 0}
+    (unasked,) = expert_episodes(1, **settings)
+    assert [step.command for step in unasked.steps[5:7]] == ["open microwave 1", "go to cabinet 2"]
+
+    config = TrainConfig(**settings, request_rate=1)
+    environments = Environments(config, None, None)
+    policy = Mock(tokenize_reply=lambda prompt, commands, advice, reply: (prompt.splitlines()[-1], advice, prompt))
+    targets = Counter(sft_targets(policy, gather_examples(config, environments), config, environments))
+    assert [turn[:2] for turn, count in targets.items() if count > 2] == [("Here microwave 1", "go to desk 1")]
 
 
 @pytest.mark.parametrize("in_rl", [True, False])

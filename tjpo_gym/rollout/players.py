@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.contract.conventions import admissible_actions, listed_actions
+from tjpo_gym.contract.conventions import admissible_actions, listed_actions, optional_attribute
 from tjpo_gym.contract.replies import format_reply
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info, Reply, Turn
@@ -46,15 +46,20 @@ class ExpertAdvice(gymnasium.Wrapper):
                 "add one, or train with warm_start_steps 0."
             )
         self._advise = env.get_wrapper_attr("expert_action")
+        self._request_matters = optional_attribute(env, "request_matters")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return observation, info | {"expert_action": self._advise()}
+        return observation, info | self._advice()
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        advice = "" if terminated or truncated else self._advise()
-        return observation, reward, terminated, truncated, info | {"expert_action": advice}
+        advice = {"expert_action": ""} if terminated or truncated else self._advice()
+        return observation, reward, terminated, truncated, info | advice
+
+    def _advice(self) -> Info:
+        advice = {"expert_action": self._advise()}
+        return advice | {"request_matters": self._request_matters()} if self._request_matters else advice
 
 
 def _random_command(turn: Turn) -> str:

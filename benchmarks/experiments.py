@@ -44,16 +44,16 @@ class Suite:
     learning_rates: tuple[float, ...] = ()  # GiGPO takes the most successful, and the other baselines take GiGPO's.
     interventions: tuple[str, ...] = ()
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
+    case_flags: str = ""
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
     draws_rollouts: bool = False  # Of one task with the first seed, with all tools and with one down.
-    credit_flags: str = ""
     least_success: float = 0.0
     most_length: float = math.inf  # As a multiple of GiGPO's.
     paper: dict[tuple[str, str], float] = field(default_factory=dict)  # TJPO's score over GiGPO's.
 
     def credit(self, descriptor: str, functional: str, weight: float) -> Setting:
         flags = f"--descriptor {descriptor} --functional {functional} --diversity-weight {weight}"
-        return f"TJPO, {functional} `{descriptor}`, weight {weight:g}", f"{flags} {self.credit_flags}"
+        return f"TJPO, {functional} `{descriptor}`, weight {weight:g}", flags
 
     def aim(self, figures: dict[str, Any], descriptor: str, score: str = "pairwise") -> float | None:
         return figures["distinct_routes"] if self.on_routes else figures["diversity"][descriptor][score]
@@ -71,16 +71,13 @@ SUITES = {
         ),
         Suite(
             name="routes",
-            # Such levels are rare and slow to find, so training too plays a fixed list. They are also harder.
-            command="sokoban-tiny --env-kwargs size=7 min_solutions=2 num_levels=4000 --eval-env-kwargs num_levels=256 "
-            "--warm-start-steps 900 --warm-start-tasks 4000 --iterations 100 --groups 32",
-            descriptors=("direction",),
-            weights=(1, 2, 4, 8),
+            command="sokoban-routes",
+            descriptors=("spatial",),
+            weights=(2, 4, 6),
             functionals=("pairwise",),
             other_baselines=(),
             at_inference=(),
             on_routes=True,
-            credit_flags="--credit-on-routes --credit-among-successes",
             most_length=1.05,
         ),
         Suite(
@@ -91,6 +88,18 @@ SUITES = {
             other_baselines=(),
             interventions=("constraint", "disruption"),
             paper={("location", "pairwise"): 1.6, ("location", "determinantal"): 3.2, ("action", "determinantal"): 2.2},
+        ),
+        Suite(
+            name="fixed",
+            command="alfworld-fixed --eval-tasks 134",
+            descriptors=("location",),
+            weights=(2, 4),
+            functionals=("pairwise",),
+            other_baselines=(),
+            at_inference=(),
+            interventions=("constraint", "disruption"),
+            case_flags="--split valid",
+            paper={("location", "pairwise"): 1.6},
         ),
         Suite(
             name="helpdesk",

@@ -74,44 +74,83 @@ _SMOL = TrainConfig(
     eval_tasks=32,
 )
 
+_SOKOBAN_TINY = TrainConfig(
+    env="tjpo_gym/Sokoban-v0",
+    # Half of all levels take one or two moves and teach little, so only the evaluation plays those.
+    env_kwargs={"outer_wall": False, "min_solution_length": 3},
+    eval_env_kwargs={"min_solution_length": 1},
+    eval_split="test",
+    # The board is the whole state, and a model without pretraining has no use for the rules.
+    prompt="Board\n{observation}",
+    history=0,
+    normalize="mean",
+    descriptor="direction",
+    diversity_weight=1.5,
+    warm_start_steps=330,
+    warm_start_tasks=3000,
+    iterations=180,
+    groups=48,
+    learning_rate=4e-4,
+)
+
+_ALFWORLD_TINY = TrainConfig(
+    env="tjpo_gym/ALFWorld-v0",
+    eval_split="valid_unseen",
+    # The notes say what has been searched, in far fewer tokens than the history would.
+    prompt="{task}\n{info[notes]}",
+    history=0,
+    descriptor="location",
+    tiny_layers=3,
+    warm_start_steps=2500,
+    warm_start_tasks=6000,
+    iterations=80,
+    groups=24,
+    learning_rate=1.5e-4,
+)
+
 PRESETS = {
     "sokoban-tiny": (
         "A tiny transformer on 6 x 6 Sokoban: minutes on a CPU, no download. "
         "For other boards: --env-kwargs size=7 boxes=2.",
-        TrainConfig(
-            env="tjpo_gym/Sokoban-v0",
-            # Half of all levels take one or two moves and teach little, so only the evaluation plays those.
-            env_kwargs={"outer_wall": False, "min_solution_length": 3},
-            eval_env_kwargs={"min_solution_length": 1},
-            eval_split="test",
-            # The board is the whole state, and a model without pretraining has no use for the rules.
-            prompt="Board\n{observation}",
-            history=0,
-            normalize="mean",
-            descriptor="direction",
-            diversity_weight=1.5,
-            warm_start_steps=330,
-            warm_start_tasks=3000,
-            iterations=180,
-            groups=48,
-            learning_rate=4e-4,
+        _SOKOBAN_TINY,
+    ),
+    "sokoban-routes": (
+        "The same on 7 x 7 levels with several shortest solutions, which it keeps: about 15 minutes on a CPU.",
+        replace(
+            _SOKOBAN_TINY,
+            # Such levels are rare and slow to find, so training too plays a fixed list.
+            env_kwargs=_SOKOBAN_TINY.env_kwargs | {"size": 7, "min_solutions": 2, "num_levels": 4000},
+            eval_env_kwargs=_SOKOBAN_TINY.eval_env_kwargs | {"num_levels": 256},
+            descriptor="spatial",
+            diversity_weight=2.0,
+            credit_on_routes=True,
+            credit_among_successes=True,
+            warm_start_steps=900,
+            warm_start_tasks=4000,
+            iterations=400,
+            groups=32,
+            learning_rate=8e-4,
         ),
     ),
     "alfworld-tiny": (
         "A tiny transformer on ALFWorld's games, which `alfworld-download` fetches: under 20 minutes on a CPU.",
-        TrainConfig(
-            env="tjpo_gym/ALFWorld-v0",
-            eval_split="valid_unseen",
-            # The notes say what has been searched, in far fewer tokens than the history would.
-            prompt="{task}\n{info[notes]}",
-            history=0,
-            descriptor="location",
-            tiny_layers=3,
-            warm_start_steps=2500,
-            warm_start_tasks=6000,
-            iterations=80,
-            groups=24,
-            learning_rate=1.5e-4,
+        _ALFWORLD_TINY,
+    ),
+    "alfworld-fixed": (
+        "The same from a short warm start on one fixed demonstration a task, with requests: about 10 minutes on a CPU.",
+        replace(
+            _ALFWORLD_TINY,
+            env_kwargs={"expert": "fixed", "max_steps": 30},  # A lost episode would take most of an iteration's time.
+            eval_env_kwargs={"max_steps": 50},
+            request_rate=0.25,
+            diversity_weight=2.0,
+            credit_on_routes=True,
+            credit_among_successes=True,
+            warm_start_steps=900,
+            warm_start_tasks=3000,
+            warm_start_noise=0.0,
+            updates=2,
+            learning_rate=5e-4,
         ),
     ),
     "tiny": (
@@ -194,8 +233,8 @@ def adjustments(preset: str, settings: Mapping[str, Any]) -> dict[str, Any]:
         # A way must be paid more for a longer route than GiGPO's step term charges it.
         return {"diversity_weight": 4.0}
     if preset == "alfworld-tiny" and settings["request_rate"]:
-        # The model learns to read a request long after it has learned the tasks.
-        return {"warm_start_steps": 5000}
+        # The model learns to read a request long after it has learned the tasks, and needs to meet many.
+        return {"warm_start_steps": 5000, "warm_start_tasks": 12000, "warm_start_noise": 0.1}
     if preset == "smol" and (settings["tools"] or settings["descriptor"] == "tools"):
         # Otherwise a tool is given up before it has won.
         return {"credit_among_successes": False}

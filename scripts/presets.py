@@ -115,7 +115,7 @@ PRESETS = {
         _SOKOBAN_TINY,
     ),
     "sokoban-routes": (
-        "The same on 7 x 7 levels with several shortest solutions, which it keeps: about 15 minutes on a CPU.",
+        "The same on 7 x 7 levels with several shortest solutions: about 15 minutes on a CPU.",
         replace(
             _SOKOBAN_TINY,
             # Such levels are rare and slow to find, so training too plays a fixed list.

@@ -74,7 +74,7 @@ class Lab:
 
         self.run(self.training(*setting, seed) for seed in seeds for setting in settings.items())
         evaluations = {f"GiGPO, {name}": (self.baseline, flags) for name, flags in suite.at_inference} | replayed
-        cases = f"--tasks {suite.cases}" if suite.cases else suite.case_flags
+        cases = suite.case_flags + (f" --tasks {suite.cases}" if suite.cases else "")
         for kind in suite.interventions:
             for name, (setting, flags) in ({name: (name, "") for name in settings} | replayed).items():
                 evaluations[f"{name}, {kind}"] = setting, f"{flags} --intervention {kind} {cases}"

@@ -142,7 +142,7 @@ def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -
             describe_all(str(config.descriptor), descriptor, described),  # (episodes, axes)
             lengths=[len(episode.steps) for episode in episodes],
             functional=Pairwise() if config.functional == "pairwise" else Determinantal(),
-            eligible=[is_eligible(episode, among_successes=config.credit_among_successes) for episode in episodes],
+            eligible=[is_eligible(episode, among_successes=config.credit_among_successes) for episode in described],
             ways=[episode.initial_info["way"] for episode in episodes] if config.ways else None,
         )
         terms["diversity"] = [config.diversity_weight * values for values in credit]

@@ -78,9 +78,10 @@ class DiversityBonus(Recording, RecordConstructorArgs):
         return observation, float(reward) + bonus, terminated, truncated, info
 
     def _bonus(self, episode: Episode) -> float:
+        episode = erase_loops(episode) if self._on_routes else episode
         if not is_eligible(episode, among_successes=self._among_successes):
             return 0.0
-        (point,) = describe_all(self._name, self._descriptor, [erase_loops(episode) if self._on_routes else episode])
+        (point,) = describe_all(self._name, self._descriptor, [episode])
         # Taken out and put back, which keeps the tasks in the order of their last use.
         others = self._memory[episode.task_id] = self._memory.pop(episode.task_id, deque(maxlen=self._recent))
         if len(self._memory) > self._max_tasks:

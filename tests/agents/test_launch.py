@@ -254,6 +254,14 @@ def test_the_credit_on_routes_and_among_successes(on_routes, among_successes):
         assert credit == pytest.approx([-0.25, -0.25, -0.25, 0.75, 0], abs=1e-4)
 
 
+def test_an_episode_whose_route_has_no_valid_step_earns_no_credit():
+    usual, other, stuck = "left left up up", "up left left up", "up down jump"
+    group = Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in (usual, usual, usual, other, stuck)])
+    config = replace(SMALL, credit_on_routes=True, base_advantage="grpo")
+    credit = [steps[0] for steps in advantage_terms(group, Direction(), config)["diversity"]]
+    assert credit == pytest.approx([-0.25, -0.25, -0.25, 0.75, 0], abs=1e-4)
+
+
 def test_the_evaluation_uses_the_descriptors_of_its_own_environment(run):
     folder = run(descriptor="spatial", eval_env_kwargs={"size": 8, "max_steps": 15}, iterations=0)
     assert len(evaluation(folder)["descriptors"]["spatial"]["labels"]) == 11 * 11

@@ -7,7 +7,7 @@ import pytest
 
 from support import tjpo
 from tjpo_gym.contract.replies import as_call
-from tjpo_gym.wrappers import Constraint, DescriptorFeatures, Disruption
+from tjpo_gym.wrappers import Constraint, DescriptorFeatures, Disruption, DiversityBonus
 
 
 def make(**kwargs):
@@ -114,3 +114,13 @@ def test_the_descriptor_has_the_share_of_each_tool():
     info = solve(env, task, ["mail", "read"])[-1][4]
     shares = {label: value for label, value in zip(labels, info["descriptors"]["tools"], strict=True) if value}
     assert shares == pytest.approx(dict.fromkeys(["mail", "read", info["request"]], 1 / 3))
+
+
+def test_an_episode_whose_route_has_no_valid_step_earns_no_bonus():
+    env = DiversityBonus(make(), "tools", 1.0, on_routes=True)
+    task = next(task for task in env.unwrapped.task_ids if len(solve(make(), task, ["bank"])) == 1)
+    assert solve(env, task, ["search"])[-1][1] == 1
+    assert solve(env, task, ["bank"])[-1][0] == "No record."
+    *_, (_, reward, terminated, _, _) = [env.step(call("track", order="none")) for _ in range(2)]
+    assert (reward, terminated) == (0, True)
+    assert solve(env, task, ["calls"])[-1][1] == pytest.approx(1 + 0.5**0.5)  # Only the first success is remembered.

@@ -4,7 +4,7 @@ from typing import Any, SupportsFloat
 
 from tjpo_gym.contract.conventions import is_success, is_valid
 from tjpo_gym.records import Info
-from tjpo_gym.wrappers.intervention import Intervention
+from tjpo_gym.wrappers.intervention import Intervention, is_blocked
 
 
 class Constraint(Intervention):
@@ -21,7 +21,7 @@ class Constraint(Intervention):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._violated |= self._is_blocked(action) and is_valid(info)
+        self._violated |= is_blocked(action, self.case) and is_valid(info)
         reached = is_success(float(reward), terminated, info)
         info = self._labelled(info) | {"is_success": reached and not self._violated}
         return observation, 0.0 if reached and self._violated else reward, terminated, truncated, info

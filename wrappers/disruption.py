@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat
 
 from tjpo_gym.contract.conventions import optional_attribute
 from tjpo_gym.records import Info
-from tjpo_gym.wrappers.intervention import Intervention
+from tjpo_gym.wrappers.intervention import Intervention, is_blocked
 
 REFUSAL = "That is not possible now."
 
@@ -24,7 +24,7 @@ class Disruption(Intervention):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         self._steps_left -= 1
-        if self._is_blocked(action):
+        if is_blocked(action, self.case):
             return REFUSAL, 0.0, False, self._steps_left <= 0, self._info | {"action_valid": False}
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._info = self._labelled(info)

@@ -13,6 +13,12 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info, InterventionCase
 
 
+def is_blocked(action: Any, case: InterventionCase) -> bool:
+    if call := as_call(action):
+        return not case.commands.isdisjoint([call["name"], write_call(call), action.strip()])
+    return isinstance(action, str) and action.strip() in case.commands
+
+
 class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gymnasium.Env, *, cases: Sequence[InterventionCase] | None = None) -> None:
         RecordConstructorArgs.__init__(self, cases=cases, _disable_deepcopy=True)
@@ -39,11 +45,6 @@ class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
         self.case = self._cases[self._task_id]
         observation, info = self.env.reset(seed=seed, options=options | {"task_id": self.case.task_id})
         return observation, self._labelled(info)
-
-    def _is_blocked(self, action: Any) -> bool:
-        if call := as_call(action):
-            return not self.case.commands.isdisjoint([call["name"], write_call(call), action.strip()])
-        return isinstance(action, str) and action.strip() in self.case.commands
 
     def _labelled(self, info: Info) -> Info:
         return info | {"task_id": self._task_id, "blocked": self.case.blocked}

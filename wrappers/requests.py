@@ -10,6 +10,7 @@ import numpy as np
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Info, InterventionCase
 from tjpo_gym.wrappers.constraint import Constraint
+from tjpo_gym.wrappers.intervention import is_blocked
 
 
 class Requests(gymnasium.Wrapper):
@@ -46,7 +47,7 @@ class Requests(gymnasium.Wrapper):
     def request_matters(self) -> bool:
         """Say whether an expert that had not read the request would now disobey it."""
         asks = self._playing is not self.env
-        return asks and self._constraint._is_blocked(self.env.get_wrapper_attr("expert_action")())
+        return asks and is_blocked(self.env.get_wrapper_attr("expert_action")(), self._constraint.case)
 
     def _labelled(self, info: Info) -> Info:
         """Tell a noisy expert what it must not slip into, since a lost episode would be left out of the warm start."""

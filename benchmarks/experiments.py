@@ -113,7 +113,7 @@ SUITES = {
             at_inference=(),
             tuned=(
                 Tuned("GiGPO, entropy bonus {}", "--diversity-weight 0 --entropy-weight {}", (0.03, 0.1)),
-                Tuned("GiGPO, played at temperature {}", "--temperature {}", (1.25, 1.5, 2), at_inference=True),
+                Tuned("GiGPO, played at temperature {}", "--temperature {}", (1.25, 1.5), at_inference=True),
             ),
             interventions=("disruption",),
             cases=56,

@@ -46,7 +46,7 @@ class Suite:
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
     case_flags: str = ""
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
-    draws_rollouts: bool = False  # Of one task with the first seed, with all tools and with one down.
+    draws_rollouts: bool = False  # Of one task with the median seed, with all tools and with one down.
     least_success: float = 0.0
     most_length: float = math.inf  # As a multiple of GiGPO's.
     paper: dict[tuple[str, str], float] = field(default_factory=dict)  # TJPO's score over GiGPO's.

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median_low
 
 from rollout_picture import draw_rollouts
 
@@ -36,8 +36,10 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
     picture = f"images/{suite.name}.svg"
     if suite.draws_rollouts:
         names = {"GiGPO": baseline.label, "TJPO": next(one.label for one in plain if one.label.startswith("TJPO"))}
-        first_seed = {method: [folders[name][0], folders[f"{name}, disruption"][0]] for method, name in names.items()}
-        (docs / picture).write_text(draw_rollouts(first_seed), encoding="utf-8")
+        routes = [figures["distinct_routes"] or 0 for figures in pools[names["TJPO"]].evaluated]
+        seed = routes.index(median_low(routes))
+        shown = {method: [folders[name][seed], folders[f"{name}, disruption"][seed]] for method, name in names.items()}
+        (docs / picture).write_text(draw_rollouts(shown), encoding="utf-8")
     elif not suite.on_routes:
         svg = success_against_diversity(plain, suite.descriptors[0], with_legend=True)
         (docs / picture).write_text(svg, encoding="utf-8")

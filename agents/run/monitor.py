@@ -52,7 +52,7 @@ class Monitor:
 
     def __init__(self, config: TrainConfig, folder: Path, start: int, decode: Callable[[Any], str]) -> None:
         self._config, self._folder, self._start_at = config, folder, start
-        self._decode, self._warned, self._idle_credit = decode, set[str](), 0
+        self._decode, self._warned, self._idle_credit, self._alike = decode, set[str](), 0, 0
         self._trackers = [self._start(name) for name in dict.fromkeys(config.trackers)]
 
     def record(self, line: Mapping[str, Any], groups: Sequence[Group]) -> None:
@@ -96,12 +96,17 @@ class Monitor:
     def _warn(self, line: Mapping[str, Any]) -> None:
         """Say, once for each kind, what keeps the run from learning or a feature from acting."""
         self._idle_credit = self._idle_credit + 1 if line.get("diversity_advantage") == 0 else 0
+        self._alike = self._alike + 1 if "diversity_advantage" in line and line["diversity"] == 0 else 0
         signs = {
             "prompts were too long, and lost their middle; the metrics count them as cut_prompts": line["cut_prompts"],
             "every reply of an iteration was invalid, so there is nothing to learn from; read transcripts.txt, and "
             "check --reply-format and --max-reply-tokens, or add a warm start": line["invalid_rate"] == 1,
             f"the diversity credit has been 0 for {_IDLE_ITERATIONS} iterations; it needs three eligible episodes of a "
             "task whose descriptors differ, which `tjpo check` tries": self._idle_credit >= _IDLE_ITERATIONS,
+            f"each task's successes have been alike for {_IDLE_ITERATIONS} iterations; if the tasks have other "
+            "solutions, the run has given them up, so try another --seed or a higher --diversity-weight": (
+                self._alike >= _IDLE_ITERATIONS > self._idle_credit
+            ),
             f"the sampler's log-probabilities are over {MOST_SAMPLER_GAP} from the trainer's; check that the engine "
             "has this run's weights, and that nothing else sends it any": (line["sampler_gap"] or 0) > MOST_SAMPLER_GAP,
         }

@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support import Walk
 from tjpo_gym.agents import TrainConfig, train
+from tjpo_gym.agents.run.monitor import Monitor
 
 CONFIG = TrainConfig(
     env="", prompt="{observation}", tiny_layers=1, warm_start_tasks=4, diversity_weight=0, iterations=3, eval_tasks=2
@@ -85,3 +86,21 @@ def test_a_tracker_that_is_not_installed_is_named_before_anything_is_written(tmp
     with pytest.raises(ValueError, match="pip install wandb"):
         run(tmp_path, trackers=("wandb",))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("diversities", "credit", "warns"),
+    [
+        ([0.3, 0, 0, 0, 0, 0], {"diversity_advantage": 0.3}, True),
+        ([0, 0, 0, 0.1, 0, 0], {"diversity_advantage": 0.3}, False),
+        ([None] * 6, {"diversity_advantage": 0.3}, False),  # Nothing has been won twice yet.
+        ([0] * 6, {"diversity_advantage": 0.0}, False),  # The idle credit has a warning of its own.
+        ([0] * 6, {}, False),  # GiGPO does not aim at diversity.
+    ],
+)
+def test_a_run_says_when_its_credit_has_left_one_strategy(diversities, credit, warns, tmp_path, caplog):
+    monitor = Monitor(replace(CONFIG, transcript_every=0), tmp_path, 0, str)
+    line = dict.fromkeys(("success", "mean_return", "invalid_rate", "seconds", "cut_prompts", "sampler_gap"), 0)
+    for iteration, diversity in enumerate(diversities):
+        monitor.record(line | credit | {"iteration": iteration, "diversity": diversity}, [])
+    assert caplog.text.count("successes have been alike") == warns

@@ -53,7 +53,7 @@ def test_a_call_has_one_spelling_and_survives_being_written(name, arguments):
     assert FORMATS["tool-calls"].parse(FORMATS["tool-calls"].write(one)).commands == [one]
 
 
-@pytest.mark.parametrize("text", ["<tool_call>", "</tool_call>", "[TOOL_CALLS]"])
+@pytest.mark.parametrize("text", ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", *THOUGHT_TAGS, *THOUGHT_TAGS.values()])
 def test_a_mark_inside_an_argument_is_text(text):
     call = canonical(json.dumps({"name": "echo", "arguments": {"text": text}}))
     assert FORMATS["tool-calls"].parse(FORMATS["tool-calls"].write(call) * 2).commands == [call, call]

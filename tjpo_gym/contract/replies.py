@@ -20,6 +20,7 @@ THOUGHT_TAGS = {
 }
 
 _PLACEHOLDER = "..."  # What a request for the format has in place of a command. Models repeat it.
+_THOUGHT_TAG = re.compile("|".join(re.escape(tag) for pair in THOUGHT_TAGS.items() for tag in pair))
 _CALL_MARK = re.compile(r"(<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)\s*")
 _START_OF_A_CALL = re.compile(r'\s*\{\s*"name":[^,]*,\s*"arguments"')
 _BOX_TOKEN = re.compile(r"\\boxed\s*\{|\\.|[{}]")
@@ -107,7 +108,9 @@ def describe_tools(tools: Iterable[Any]) -> str:
 
 def write_plain_call(call: dict[str, Any]) -> str:
     """Write a call as `describe_tools` asks for it, which takes about half the tokens of one in tags."""
-    return json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False)
+    text = json.dumps({"name": call["name"], "arguments": call["arguments"]}, ensure_ascii=False)
+    # A thought's tag in an argument would be read as a thought, so its first character gets a JSON escape.
+    return _THOUGHT_TAG.sub(lambda tag: f"\\u{ord(tag[0][0]):04x}{tag[0][1:]}", text)
 
 
 def from_function(find: Callable[[str], str | None], *rest: Any) -> ReplyFormat:

@@ -105,10 +105,8 @@ def train_rl(
                     )
                 run.log(groups, terms, updates, descriptor, tasks=played)
                 if tuned and config.max_success_drop:
-                    drop = run.progress.baseline_success[iteration] - outcomes(groups)["success"]
-                    run.progress.tuned = tuned.after(
-                        drop, allowed=config.max_success_drop, iterations=config.iterations
-                    )
+                    success, baseline = outcomes(groups)["success"], run.progress.baseline_success[: config.iterations]
+                    run.progress.tuned = tuned.after(success, baseline, iteration, allowed=config.max_success_drop)
 
 
 def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -> Terms:

@@ -14,15 +14,15 @@ def weights_of_a_run(baseline, success_at):
     return weights
 
 
-@pytest.mark.parametrize(("earlier_success", "scale"), [(0.9, 0.015), (0.88, 0.015), (0.4, 0.015 + 0.5 - 0.03)])
+@pytest.mark.parametrize(("earlier_success", "scale"), [(0.9, 0.02), (0.88, 0.02), (0.4, 0.02 + 0.5 - 0.03)])
 def test_one_step_by_hand(earlier_success, scale):
     baseline = [earlier_success] * 50 + [0.9] * 50
     tuned = TunedWeight(2.0, drop=0.01).after(0.87, baseline, 50, allowed=0.03)
-    assert (tuned.drop, tuned.weight) == pytest.approx((0.012, 2 * math.exp(0.1 * (0.015 - 0.012) / scale)))
+    assert (tuned.drop, tuned.weight) == pytest.approx((0.012, 2 * math.exp(0.1 * (0.02 - 0.012) / scale)))
 
 
-@pytest.mark.parametrize(("cost", "expected"), [(0.0, HIGHEST), (0.005, 3), (0.05, 0.3), (10, LOWEST)])
-def test_the_weight_settles_where_it_costs_half_of_what_is_allowed(cost, expected):
+@pytest.mark.parametrize(("cost", "expected"), [(0.0, HIGHEST), (0.005, 4), (0.05, 0.4), (10, LOWEST)])
+def test_the_weight_settles_where_it_costs_two_thirds_of_what_is_allowed(cost, expected):
     rng = np.random.default_rng(0)
     weights = weights_of_a_run([0.9] * 200, lambda _, weight: 0.9 - cost * weight - rng.normal(0, 0.01))
     assert np.mean(weights[-50:]) == pytest.approx(expected, rel=0.3)
@@ -37,4 +37,4 @@ def test_learning_a_little_later_than_the_baseline_does_not_cost_the_credit():
 @pytest.mark.parametrize("climbs_for", [50, 150])
 def test_falling_ever_further_behind_a_baseline_that_climbs_lowers_the_weight(climbs_for):
     baseline = [min(iteration / climbs_for, 1) for iteration in range(150)]
-    assert weights_of_a_run(baseline, lambda iteration, _: baseline[iteration] / 2)[100] < 0.1
+    assert weights_of_a_run(baseline, lambda iteration, _: baseline[iteration] / 2)[100] < 0.2

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 LOWEST, HIGHEST = 0.01, 16.0
-_AIM = 0.5  # The share of the allowed drop to aim at. The rest is for noise, and for tasks that are held out.
+_AIM = 2 / 3  # The share of the allowed drop to aim at. The rest is for noise, and for tasks that are held out.
 _MEMORY = 0.1  # The share of the run over which the drop is averaged.
 _SPEED = 10.0  # At no drop, the weight's logarithm rises by this much in a whole run.
 _FASTEST_FALL = 2.0  # As a multiple of that speed.

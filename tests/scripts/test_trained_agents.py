@@ -174,7 +174,7 @@ def test_the_weight_is_tuned_against_the_run_without_credit_and_resumes_exactly(
     drops = [other["success"] - line["success"] for line, other in zip(lines, baseline, strict=True)]
     assert [line["success_drop"] for line in lines[1:]] == pytest.approx(drops[:-1])
     climb = max(baseline[1]["success"] - baseline[0]["success"] - 0.03, 0)
-    raised = min(1.5 * math.exp(2.5 * 0.015 / (0.015 + climb)), 16)
+    raised = min(1.5 * math.exp(2.5 * 0.02 / (0.02 + climb)), 16)
     assert [line["diversity_weight"] for line in lines[:2]] == pytest.approx([1.5, raised])
     assert lines[1]["diversity_advantage"] / lines[0]["diversity_advantage"] == pytest.approx(raised / 1.5, rel=0.2)
 

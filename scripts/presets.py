@@ -137,17 +137,17 @@ PRESETS = {
         _ALFWORLD_TINY,
     ),
     "alfworld-fixed": (
-        "The same from a short warm start on one fixed demonstration a task, with requests: about 10 minutes on a CPU.",
+        "The same from one fixed demonstration a task, with requests: about 10 minutes on a CPU.",
         replace(
             _ALFWORLD_TINY,
             env_kwargs={"expert": "fixed", "max_steps": 30},  # A lost episode would take most of an iteration's time.
             eval_env_kwargs={"max_steps": 50},
             request_rate=0.25,
-            diversity_weight=2.0,
+            diversity_weight=4.0,
             credit_on_routes=True,
             credit_among_successes=True,
-            warm_start_steps=900,
-            warm_start_tasks=3000,
+            warm_start_steps=3000,  # After fewer, the model neither keeps to the expert's order nor reads a request.
+            warm_start_tasks=8000,
             warm_start_noise=0.0,
             updates=2,
             learning_rate=5e-4,

@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -77,3 +79,12 @@ def test_a_level_is_generated_once_for_its_group():
     with GroupRunner(full_stack) as runner:
         runner.collect(random_player, range(5))
     assert levels.draw_level.cache_info().misses == 5
+
+
+@pytest.mark.parametrize(("seconds_a_call", "reports"), [(0, []), (20, ["Found 2 of 3 train levels so far."])])
+def test_a_slow_listing_reports_its_progress(seconds_a_call, reports, monkeypatch, caplog):
+    clock = itertools.count(step=seconds_a_call)
+    monkeypatch.setattr(levels, "monotonic", lambda: next(clock))
+    levels.list_levels.cache_clear()
+    assert len(task_ids(num_levels=3)) == 3
+    assert caplog.messages == reports

@@ -7,6 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import islice
+from time import monotonic
 
 import numpy as np
 
@@ -25,6 +26,7 @@ MAX_SIDE = 30
 MAX_TRIES = 10_000
 MAX_GENERATOR_POSITIONS = 3_000_000
 _ONE_TEST_LEVEL_IN = 5
+_SECONDS_BETWEEN_REPORTS = 30  # Levels that pass a narrow filter are rare, and a list of them can take minutes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,10 +168,13 @@ def draw_level(source: LevelSource, seed: int) -> Level:
 @lru_cache(maxsize=8)
 def list_levels(source: LevelSource, count: int) -> dict[str, Level]:
     """List the first `count` distinct levels of a fixed stream, by id, or fewer if the generator runs out."""
-    seeds = random.Random(0)
+    seeds, reported = random.Random(0), monotonic()
     levels: dict[str, Level] = {}
     while len(levels) < count and (level := _search(source, seeds, known=levels)):
         levels[board_id(level)] = level
+        if monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            logging.getLogger(__name__).warning(f"Found {len(levels):,} of {count:,} {source.split} levels so far.")
+            reported = monotonic()
     if not levels:
         raise _nothing_found(source)
     return levels

@@ -115,14 +115,15 @@ PRESETS = {
         _SOKOBAN_TINY,
     ),
     "sokoban-routes": (
-        "The same on 7 x 7 levels with several shortest solutions: about 15 minutes on a CPU.",
+        "The same on 7 x 7 levels with three or more shortest solutions: about 30 minutes on a CPU, "
+        "over half of them to find the levels.",
         replace(
             _SOKOBAN_TINY,
             # Such levels are rare and slow to find, so training too plays a fixed list.
-            env_kwargs=_SOKOBAN_TINY.env_kwargs | {"size": 7, "min_solutions": 2, "num_levels": 4000},
+            env_kwargs=_SOKOBAN_TINY.env_kwargs | {"size": 7, "min_solutions": 3, "num_levels": 2400},
             eval_env_kwargs=_SOKOBAN_TINY.eval_env_kwargs | {"num_levels": 256},
             descriptor="spatial",
-            diversity_weight=2.0,
+            diversity_weight=6.0,
             credit_on_routes=True,
             credit_among_successes=True,
             warm_start_steps=900,

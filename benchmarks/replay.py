@@ -102,6 +102,7 @@ class Ours(Side):
         """Play and learn. Returns the groups, and the mean norm of the gradients."""
         player = self._chooser() if self.config.replies == "constrained" else self._writer()
         groups = self.runner.collect(player, tasks)
+        del player  # Its copy of the weights and its caches, as in the trainer.
         steps = self.steps_of(groups)
         updates = update_policy(self.policy, self.reference, self.optimizer, steps, 0, self.config, self.parallel)
         return groups, fmean(update["grad_norm"] for update in updates)

@@ -21,7 +21,7 @@ from tjpo_gym.errors import InputError
 from tjpo_gym.records import PendingReply, Policy, Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
 
-_LOGITS_AT_ONCE = 2**25
+_CPU_LOGITS_AT_ONCE, _GPU_LOGITS_AT_ONCE = 2**20, 2**25  # On a CPU, what stays in its cache.
 
 
 class FreeTextReply(NamedTuple):
@@ -92,7 +92,8 @@ class FreeTextPolicy(LanguagePolicy):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         # Apart from `score`, whose frame would keep tensors of the vocabulary's size alive into the next pass.
         measure = partial(_normalizers_and_entropies, temperature=self.decoding.temperature, entropy=entropy)
-        parts = logits.split(max(1, _LOGITS_AT_ONCE // logits.shape[1]))
+        at_once = _CPU_LOGITS_AT_ONCE if logits.is_cpu else _GPU_LOGITS_AT_ONCE
+        parts = logits.split(max(1, at_once // logits.shape[1]))
         # Each part's softmax is made again in the backward pass. Kept, they would be several fp32 copies of the logits.
         measured = [
             checkpoint(measure, part, use_reentrant=False) if len(parts) > 1 else measure(part) for part in parts

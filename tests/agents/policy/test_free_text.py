@@ -71,7 +71,8 @@ def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, static, 
 @pytest.mark.parametrize("changes", [{}, {"token_budget": 16, "gradient_checkpointing": True}], ids=["whole", "cut"])
 def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, changes, monkeypatch):
     if changes:
-        monkeypatch.setattr("tjpo_gym.agents.policy.free_text._LOGITS_AT_ONCE", 700)
+        for device in ("CPU", "GPU"):
+            monkeypatch.setattr(f"tjpo_gym.agents.policy.free_text._{device}_LOGITS_AT_ONCE", 700)
     policy = random_policy(architecture, replies="free", temperature=0.7, **changes)
     replies = [(5,), (6,), (5, 6, 7), (5, 6, 8), (5, 9, 7, 7), (5, 6, 7)]
     cases = [(prompt, tokens) for prompt in (PROMPTS[2], *ALIKE[:2]) for tokens in replies]

@@ -4,57 +4,107 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "sdpa_in_blocks"
 _BLOCK = 64
-_MOST_KEYS = 10 * _BLOCK  # Each block gets a copy of its keys, which the backward pass keeps.
+_BUCKETS = 4  # More would pad less, but leave each call too few blocks for its threads.
+_MOST_KEYS = 32 * _BLOCK  # Each block gets a copy of its keys and of its mask.
+
+
+class Bucket(NamedTuple):
+    """Blocks of queries that see about as many keys, each with the keys that any of its queries sees."""
+
+    mask: Tensor  # (blocks, 1, queries of a block x heads that share a key, keys of a block)
+    keys: Tensor  # (blocks, keys of a block), as columns of all rows end to end.
 
 
 class Blocks(NamedTuple):
-    """The queries of a pass in blocks, each with the keys that any of its queries sees."""
+    """The queries of a pass in blocks, bucket after bucket. Queries are numbered by row, column and head."""
 
-    mask: Tensor  # (blocks, 1, queries of a block x heads that share a key, keys of a block)
-    keys: Tensor | None  # Columns of all rows end to end. With None, each row is one block.
+    queries: Tensor  # (blocks, key heads, queries of a block x heads that share a key)
+    places: Tensor  # Where each query is among those.
+    buckets: list[Bucket]
 
 
-def blocks_of(mask: Tensor, heads_a_key: int) -> Blocks | None:
-    """Cut an additive mask (rows, 1, queries, keys) into blocks, or return None if that would save nothing."""
-    rows, _, queries, width = mask.shape
-    if queries <= 4 * _BLOCK:
-        return Blocks(mask.repeat_interleave(heads_a_key, dim=2), None) if heads_a_key > 1 else None
-    if not mask.is_cpu:
+def blocks_of(mask: Tensor, heads: int, key_heads: int) -> Blocks | Tensor | None:
+    """Cut an additive mask (rows, 1, queries, keys) into blocks, or return None if that would save nothing.
+
+    Heads that share a key become further queries of one head, so that no key is copied or read twice. A short row is
+    one block with all its keys, and only the mask of such blocks is returned.
+    """
+    (rows, _, length, width), shared_by = mask.shape, heads // key_heads
+    if length <= 4 * _BLOCK:
+        return mask.repeat_interleave(shared_by, dim=2) if shared_by > 1 else None
+    if not (mask.is_cpu and mask.dtype == torch.float32):
         return None
-    mask = pad(mask, (0, 0, 0, -queries % _BLOCK), value=torch.finfo(mask.dtype).min).view(rows, -1, _BLOCK, width)
-    seen = mask.amax(dim=2) == 0
-    if (most := int(seen.sum(dim=2).max())) > min(_MOST_KEYS, 0.75 * width):
+    padding = 0, 0, 0, -length % _BLOCK
+    mask = pad(mask, padding, value=torch.finfo(mask.dtype).min).view(-1, _BLOCK, width)
+    seen = mask.amax(dim=1) == 0
+    counts, order = seen.sum(dim=1).sort(stable=True)
+    if counts[-1] > _MOST_KEYS:
         return None
-    keys = seen.argsort(dim=2, descending=True, stable=True)[..., :most]
-    mask = mask.take_along_dim(keys[:, :, None], dim=3).view(-1, 1, _BLOCK, most)
-    return Blocks(
-        mask.repeat_interleave(heads_a_key, dim=2), (keys + width * torch.arange(rows)[:, None, None]).flatten()
-    )
+    buckets = []
+    for blocks, own_counts in zip(order.chunk(_BUCKETS), counts.chunk(_BUCKETS), strict=True):
+        keys = seen[blocks].argsort(dim=1, descending=True, stable=True)[:, : own_counts[-1]]
+        own_mask = mask[blocks].take_along_dim(keys[:, None], dim=2).repeat_interleave(shared_by, dim=1)
+        buckets.append(Bucket(own_mask[:, None], keys + blocks[:, None] // (len(mask) // rows) * width))
+    count = rows * length * heads
+    queries = pad(torch.arange(count).view(rows, length, heads), padding, value=count).view(-1, _BLOCK, heads)
+    queries = _by_key_head(queries[order], key_heads)
+    return Blocks(queries % count, queries.flatten().argsort()[:count], buckets)  # Padding sorts last.
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, blocks: Blocks | None = None, **kwargs: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, blocks: Any = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     if blocks is None:
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
-    (rows, heads, length, _), count, key_heads = query.shape, len(blocks.mask), key.shape[1]
-    query = query.transpose(1, 2)
-    if blocks.keys is not None:
-        query = pad(query, (0, 0, 0, 0, 0, -length % _BLOCK)).reshape(count, _BLOCK, heads, -1)
-        key, value = (
-            part.transpose(1, 2).flatten(0, 1).index_select(0, blocks.keys).unflatten(0, (count, -1)).transpose(1, 2)
-            for part in (key, value)
+    query, scale = query.transpose(1, 2), kwargs.get("scaling")
+    if not isinstance(blocks, Blocks):
+        output = scaled_dot_product_attention(_by_key_head(query, key.shape[1]), key, value, blocks, scale=scale)
+        return output.unflatten(2, (query.shape[1], -1)).transpose(1, 2).flatten(2, 3), None
+    key, value = (part.transpose(1, 2).flatten(0, 1) for part in (key, value))
+    pairs = zip(embedding(blocks.queries, query.flatten(0, 2)).chunk(_BUCKETS), blocks.buckets, strict=True)
+    output = torch.cat([_BucketAttention.apply(own, key, value, bucket, scale) for own, bucket in pairs])
+    return embedding(blocks.places, output.flatten(0, 2)).view(query.shape), None
+
+
+def _by_key_head(queries: Tensor, key_heads: int) -> Tensor:
+    """Turn (blocks, queries, heads, ...) into (blocks, key heads, queries x heads that share a key, ...)."""
+    return queries.unflatten(2, (key_heads, -1)).transpose(1, 2).flatten(2, 3)
+
+
+class _BucketAttention(torch.autograd.Function):
+    """Gathers the keys and values again in the backward pass. Their copies would be a quarter of all activations."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bucket: Bucket, scale: float | None) -> Tensor:
+        output, normalizers = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, _gathered(key, bucket), _gathered(value, bucket), attn_mask=bucket.mask, scale=scale
         )
-    # Heads that share a key become further queries of one head, so that no key is copied or read twice.
-    query = query.unflatten(2, (key_heads, -1)).transpose(1, 2).flatten(2, 3)
-    output = scaled_dot_product_attention(query, key, value, blocks.mask, scale=kwargs.get("scaling"))
-    output = output.unflatten(2, (-1, heads // key_heads)).transpose(1, 2)
-    return output.reshape(rows, -1, heads, output.shape[-1])[:, :length], None
+        context.save_for_backward(query, key, value, output, normalizers)
+        context.bucket, context.scale = bucket, scale
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        (query, key, value, *results), bucket = context.saved_tensors, context.bucket
+        inputs = query, _gathered(key, bucket), _gathered(value, bucket)
+        for_query, *for_copies = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            gradient, *inputs, *results, dropout_p=0.0, is_causal=False, attn_mask=bucket.mask, scale=context.scale
+        )
+        for_key, for_value = (
+            key.new_zeros(key.shape).index_add_(0, bucket.keys.flatten(), part.transpose(1, 2).flatten(0, 1))
+            for part in for_copies
+        )
+        return for_query, for_key, for_value, None, None
+
+
+def _gathered(states: Tensor, bucket: Bucket) -> Tensor:
+    """Turn the states of all columns (columns, heads, features) into (blocks, heads, keys of a block, features)."""
+    return states.index_select(0, bucket.keys.flatten()).unflatten(0, bucket.keys.shape).transpose(1, 2)
 
 
 AttentionInterface.register(NAME, _attend)

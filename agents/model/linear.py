@@ -15,10 +15,13 @@ _FEWEST_WEIGHTS = 2**16  # Of a layer. A smaller product takes less time than th
 _MOST_WEIGHTS = 10**9  # Of a model. The copy of a larger one might not fit.
 
 
-def fuse_adapters(model: torch.nn.Module) -> None:
-    """Add each LoRA adapter's output within its last product, which saves two passes over the layer's output."""
-    for layer in filter(_is_plain_lora, model.modules()):
-        vars(layer)["forward"] = partial(_lora_forward, layer)
+def speed_up(model: Any) -> None:
+    """Give a model on a CPU faster layers for good, since gradient checkpointing runs them again after its call."""
+    for layer in model.modules():
+        if _is_plain_lora(layer):
+            vars(layer)["forward"] = partial(_lora_forward, layer)
+        elif _is_plain(layer) and layer.weight.numel() >= _FEWEST_WEIGHTS and _is_mkl_slow():
+            vars(layer)["forward"] = partial(_onednn_forward, layer)
 
 
 @torch.no_grad()
@@ -29,7 +32,7 @@ def for_sampling(model: Any, dtype: torch.dtype) -> Forwards:
     return {
         layer: partial(linear, weight=layer.weight.to(dtype), bias=layer.bias)
         for layer in model.modules()
-        if type(layer) is torch.nn.Linear and layer.weight.dtype != dtype and "forward" not in vars(layer)
+        if _is_plain(layer) and layer.weight.dtype != dtype
     }
 
 
@@ -44,7 +47,7 @@ def _prepacked(model: Any) -> Forwards:
     for layer in model.modules():
         if hasattr(layer, "base_layer"):
             inner |= set(layer.modules())
-        is_plain = type(layer) is torch.nn.Linear and layer not in inner and "forward" not in vars(layer)
+        is_plain = _is_plain(layer) and layer not in inner
         if (is_plain or _is_plain_lora(layer)) and layer.weight.numel() >= _FEWEST_WEIGHTS:
             weight = layer.weight
             if not is_plain:
@@ -69,6 +72,18 @@ def running(forwards: Forwards) -> Iterator[None]:
             vars(layer)["forward"] = forward
 
 
+def _is_mkl_slow() -> bool:
+    """PyTorch multiplies with MKL, which on AMD's processors with AVX-512 is a tenth slower than oneDNN."""
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+
+
+def _is_plain(layer: Any) -> bool:
+    """Say whether it is a linear layer whose function no other library has replaced."""
+    own = vars(layer).get("forward")
+    return type(layer) is torch.nn.Linear and (own is None or getattr(own, "func", None) is _onednn_forward)
+
+
 def _is_plain_lora(layer: Any) -> bool:
     return (
         type(getattr(layer, "base_layer", None)) is torch.nn.Linear
@@ -91,3 +106,27 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 def _prepacked_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
+    is_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (
+        is_fp32 and inputs.is_cpu and inputs.numel()
+    ):  # An expert may get no tokens, and the model may have been moved.
+        return linear(inputs, layer.weight, layer.bias)
+    output = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight).view(*inputs.shape[:-1], -1)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _Product(torch.autograd.Function):
+    """`rows @ weight.T` by oneDNN, whose function has no gradient of its own."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(rows if weight.requires_grad else None, weight)
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        (rows, weight), (for_rows, for_weight) = context.saved_tensors, context.needs_input_grad
+        return _Product.apply(gradient, weight.T) if for_rows else None, gradient.T @ rows if for_weight else None

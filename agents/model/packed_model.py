@@ -10,8 +10,9 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Cache, PreTrainedModel
 
 from tjpo_gym.agents.model import attention
+from tjpo_gym.agents.model.activations import keep_fewer_activations
 from tjpo_gym.agents.model.devices import without_cudnn_attention
-from tjpo_gym.agents.model.linear import fuse_adapters
+from tjpo_gym.agents.model.linear import speed_up
 from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length
 from tjpo_gym.agents.model.prefix_cache import AfterPrefix, PrefixCache, stacked
 from tjpo_gym.errors import InputError
@@ -54,7 +55,9 @@ class PackedModel:
         self.most_passes: Callable[[int], int] | None = None
         is_cpu_fp32 = model.device.type == "cpu" and not bf16
         if is_cpu_fp32 and weights >= _WEIGHTS_WORTH_JOINING:
-            fuse_adapters(model)
+            speed_up(model)
+            if self.config.model_type in TREE_MODELS:
+                keep_fewer_activations(model)
         is_worth_it = (is_cpu_fp32 or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING
         if is_worth_it and self.config.model_type in TREE_MODELS and self.config._attn_implementation == "sdpa":
             self.config._attn_implementation = attention.NAME
@@ -167,8 +170,8 @@ class PackedModel:
         is_ours = "attention_mask" in inputs and inputs["attention_mask"].ndim == 4
         if is_ours and self.config._attn_implementation == attention.NAME:
             heads = self.config.num_attention_heads
-            shared_by = heads // getattr(self.config, "num_key_value_heads", heads)
-            inputs["blocks"] = attention.blocks_of(inputs["attention_mask"], shared_by)
+            key_heads = getattr(self.config, "num_key_value_heads", heads)
+            inputs["blocks"] = attention.blocks_of(inputs["attention_mask"], heads, key_heads)
         with self.autocast(), without_cudnn_attention():
             return self.model(**inputs)
 

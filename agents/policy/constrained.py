@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tjpo_gym.agents.model.linear import for_sampling, running
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens, width_of
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
@@ -189,6 +190,7 @@ class Sampler:
     def __init__(self, policy: ConstrainedPolicy) -> None:
         self._policy, self._prefix_cache = policy, PrefixCache(keeps_turns=policy.packed.conversations)
         self._known: dict[tuple[str, tuple[str, ...]], ReplyDistribution] = {}
+        self._layers = for_sampling(policy.packed.model, policy.packed.dtype)
 
     def __call__(self, turns: Sequence[Turn]) -> list[Reply]:
         return [options.draw(turn.rng) for options, turn in zip(self.options(turns), turns, strict=True)]
@@ -207,7 +209,8 @@ class Sampler:
 
         keys = map_turns(key_of, turns)
         nodes = ((prompt, fork) for prompt, trie in new.values() for fork in trie.forks)
-        logprobs = policy.distributions(nodes, self._prefix_cache)
+        with running(self._layers):
+            logprobs = policy.distributions(nodes, self._prefix_cache)
         for key, (prompt, trie) in new.items():
             self._known[key] = ReplyDistribution(prompt, trie, [logprobs[prompt, fork] for fork in trie.forks])
         return [self._known[key] for key in keys]

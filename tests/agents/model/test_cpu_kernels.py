@@ -1,3 +1,4 @@
+import pickle
 from collections import Counter
 from copy import deepcopy
 
@@ -6,9 +7,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from plain import random_model, settings, take_gradient
+from plain import COMMANDS, PROMPTS, random_model, settings, take_gradient
+from tjpo_gym import Turn
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model import attention, linear
+from tjpo_gym.agents.model.packed_model import TREE_MODELS
 from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.policy.free_text import FreeTextReply
 from tjpo_gym.agents.sampling.engine import Decoding, Request
@@ -29,12 +32,13 @@ def used(monkeypatch):
 
     def counted_blocks(*arguments):
         blocks = blocks_of(*arguments)
-        calls["gathered"] += bool(blocks and blocks.keys is not None)
+        calls["gathered"] += isinstance(blocks, attention.Blocks)
         return blocks
 
     monkeypatch.setattr("tjpo_gym.agents.model.packed_model._WEIGHTS_WORTH_JOINING", 0)
     monkeypatch.setattr(linear, "_FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(linear, "_prepacked_forward", lambda *given: calls.update(["prepacked"]) or prepacked(*given))
+    monkeypatch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(attention, "_BLOCK", 4)
     monkeypatch.setattr(attention, "blocks_of", counted_blocks)
     return calls
@@ -45,7 +49,7 @@ def policy_and_untouched_model(architecture, adapter, **changes):
     if ADAPTERS[adapter]:
         model = get_peft_model(model, LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **ADAPTERS[adapter]))
     untouched = deepcopy(model.cpu()).eval()
-    return make_policy(model, tokenizer, settings(replies="free", **changes)), untouched
+    return make_policy(model, tokenizer, settings(**{"replies": "free"} | changes)), untouched
 
 
 def plain_logprobs(model, prompt, tokens):
@@ -56,7 +60,10 @@ def plain_logprobs(model, prompt, tokens):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
     ("architecture", "adapter"),
-    [*(("qwen2", adapter) for adapter in ADAPTERS), *((name, "whole") for name in ("qwen3", "gpt2-with-dropout"))],
+    [
+        *(("qwen2", adapter) for adapter in ADAPTERS),
+        *((name, "whole") for name in (*sorted(TREE_MODELS - {"qwen2"}), "gpt2-with-dropout")),
+    ],
 )
 def test_wide_trees_give_the_stock_models_log_probabilities_and_gradients(architecture, adapter, checkpointing, used):
     policy, untouched = policy_and_untouched_model(architecture, adapter, gradient_checkpointing=checkpointing)
@@ -72,7 +79,7 @@ def test_wide_trees_give_the_stock_models_log_probabilities_and_gradients(archit
         (logprobs.sum() + plain.sum()).backward()
     gradient = take_gradient(untouched)
     assert (gradient - take_gradient(policy.model)).norm() < 1e-4 * gradient.norm()
-    assert used["gathered"]
+    assert bool(used["gathered"]) == (untouched.config._attn_implementation == "sdpa")  # Gemma 2's is eager.
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
@@ -88,6 +95,49 @@ def test_each_new_engine_samples_from_the_present_weights_and_leaves_the_model_t
             torch.optim.SGD(model.parameters(), lr=0.02).step()
             model.zero_grad()
     assert used["prepacked"] or not torch.backends.mkldnn.is_available()
+
+
+@pytest.mark.parametrize("adapter", ["whole", "lora"])
+def test_each_new_constrained_sampler_has_the_present_weights(adapter, used):
+    policy, _ = policy_and_untouched_model("qwen2", adapter, replies="constrained")
+    turn = Turn(PROMPTS[0], {"admissible_actions": COMMANDS}, np.random.default_rng(0))
+    for _ in range(2):
+        (reply,) = policy.sampler()([turn])
+        (scores,) = policy.score([reply.extra.reply])
+        assert reply.extra.logprobs == pytest.approx(scores.logprobs.tolist(), abs=1e-4)
+        scores.logprobs.sum().backward()
+        torch.optim.SGD(policy.model.parameters(), lr=0.02).step()
+    assert used["prepacked"] or not torch.backends.mkldnn.is_available()
+
+
+def bytes_kept_for_backward(model):
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model.base_model(torch.arange(5, 25)[None], use_cache=False)
+    return sum(storage.nbytes() for storage in kept.values())
+
+
+def test_each_norm_and_each_mlp_keeps_one_tensor_fewer_than_the_stock_one(used):
+    policy, untouched = policy_and_untouched_model("llama", "whole")
+    shape = untouched.config
+    numbers = shape.num_hidden_layers * (2 * shape.hidden_size + shape.intermediate_size) + shape.hidden_size
+    assert bytes_kept_for_backward(untouched) - bytes_kept_for_backward(policy.model) == 4 * 20 * numbers
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.float, True), (torch.bfloat16, False), (torch.double, False)])
+def test_a_model_with_our_layers_can_be_pickled_and_run_in_another_precision(dtype, autocast, used):
+    policy, untouched = policy_and_untouched_model("qwen2", "whole")
+    results = []
+    for model in (policy.model, untouched):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            results.append(pickle.loads(pickle.dumps(model)).to(dtype)(torch.tensor([[5, 6, 7]])).logits)
+        results[-1].sum().backward()
+    torch.testing.assert_close(*results)
 
 
 def test_the_reference_keeps_its_own_adapter(used):

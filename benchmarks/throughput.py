@@ -29,6 +29,7 @@ from replay import WORDS, Ours
 from tjpo_gym.agents import TrainConfig, warm_start
 from tjpo_gym.agents.demonstrations import gather_examples
 from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.model.attention import Blocks
 from tjpo_gym.agents.model.devices import choose_device
 from tjpo_gym.agents.model.packing import Query, Row
 from tjpo_gym.agents.model.pretrained import load_pretrained
@@ -119,7 +120,7 @@ class Worker:
     @classmethod
     def count_flops_of(cls, model: Any) -> None:
         """Matrix products only, padding included. A backward pass counts as two forward ones."""
-        head, shape = model.get_output_embeddings(), model.config
+        head, shape, heads = model.get_output_embeddings(), model.config, model.config.num_attention_heads
         weights = sum(p.numel() for p in model.base_model.parameters()) - model.get_input_embeddings().weight.numel()
 
         def add(products: float) -> None:
@@ -129,7 +130,10 @@ class Worker:
             tokens, mask = inputs["input_ids"], inputs.get("attention_mask")
             keys = (tokens if mask is None else mask).shape[-1]
             cls.shapes |= {(len(tokens), keys)} if tokens.shape[1] == 1 else set()
-            add(tokens.numel() * (weights + 2 * shape.num_hidden_layers * shape.hidden_size * keys))
+            scores = tokens.numel() * keys
+            if isinstance(blocks := inputs.get("blocks"), Blocks):
+                scores = sum(one.mask.numel() for one in blocks.buckets) * blocks.queries.shape[1] / heads
+            add(tokens.numel() * weights + 2 * shape.num_hidden_layers * shape.hidden_size * scores)
 
         model.base_model.register_forward_pre_hook(count_layers, with_kwargs=True)
         head.register_forward_hook(lambda _, arguments, logits: add(logits.numel() * shape.hidden_size))

@@ -28,6 +28,8 @@ _UNPADDED_MODELS = ("recurrent_gemma", "rwkv", "xlstm")
 _TREE_ATTENTION = ("eager", "sdpa", attention.NAME)
 # The arithmetic that takes about as long as the fixed cost of a pass.
 _CPU_PASS_FLOPS, _GPU_PASS_FLOPS = 2e10, 5e12
+# Attention in blocks skips most of a wide row, so one wide row is better than several padded ones.
+_BLOCK_SPEEDUP = 4
 # An estimate of where a token is computed about as fast as it is found in another prompt.
 _WEIGHTS_WORTH_JOINING = 2_000_000
 
@@ -61,10 +63,14 @@ class PackedModel:
         is_worth_it = (is_cpu_fp32 or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING
         if is_worth_it and self.config.model_type in TREE_MODELS and self.config._attn_implementation == "sdpa":
             self.config._attn_implementation = attention.NAME
+        attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
+        pass_cost = (_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights)
+        in_blocks = is_cpu_fp32 and self.config._attn_implementation == attention.NAME
         self._packer = Packer(
             token_budget=token_budget,
-            attention_width=weights / (2 * self.config.num_hidden_layers * self.config.hidden_size),
-            pass_cost=(_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights),
+            attention_width=attention_width * (_BLOCK_SPEEDUP if in_blocks else 1),
+            pass_cost=pass_cost,
+            row_cost=pass_cost * in_blocks,
             join_prompts=conversations or weights >= _WEIGHTS_WORTH_JOINING,
         )
 

@@ -69,6 +69,7 @@ class Packer:
     attention_width: float  # In a row this wide, attention costs as much as the rest of the model.
     pass_cost: float  # What one more pass costs, in reading the weights or launching kernels.
     join_prompts: bool
+    row_cost: float = 0.0  # What one more row costs, in padding or in a pass of its own.
 
     def as_trees(
         self, queries: Sequence[Query], cached_prefix: Callable[[Tokens], Tokens] = lambda prompt: ()
@@ -79,9 +80,8 @@ class Packer:
         by_prefix = defaultdict(list)
         for query in sorted(queries):
             by_prefix[cached_prefix(query.prompt)].append(query)
-        return self._passes(
-            [[Row(cut, start)] for start, some in by_prefix.items() for cut in self._cheapest_cuts(some, len(start))]
-        )
+        rows = [[Row(cut, start)] for start, some in by_prefix.items() for cut in self._cheapest_cuts(some, len(start))]
+        return reversed(list(self._passes(rows)))  # The widest go first, so that the rest fit in the memory they free.
 
     def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
         """Yield micro-batches of rows that do not branch, for a model that cannot take a tree's mask."""
@@ -95,7 +95,7 @@ class Packer:
         best, starts = np.zeros(len(queries) + 1), []
         for end, tree_width in enumerate(widths, start=1):
             width = tree_width - left_out[:end]
-            costs = best[:end] + (width - cached) * (1 + width / self.attention_width)
+            costs = best[:end] + self.row_cost + (width - cached) * (1 + width / self.attention_width)
             costs[:-1][width[:-1] > self.token_budget] = np.inf
             starts.append(int(costs.argmin()))
             best[end] = costs.min()

@@ -59,9 +59,6 @@ def random_model(architecture="llama"):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # They start at 0, where leaving one out would not show.
             parameter.data.normal_(std=0.1)
-    for name, parameter in model.named_parameters():
-        if name.endswith("norm.weight"):  # Likewise at 1.
-            parameter.data += 0.1 * torch.randn_like(parameter)
     return model.to(DEVICE), tokenizer
 
 

@@ -46,6 +46,9 @@ def used(monkeypatch):
 
 def policy_and_untouched_model(architecture, adapter, **changes):
     model, tokenizer = random_model(architecture)
+    for name, weight in model.named_parameters():
+        if name.endswith("norm.weight"):  # They start at 1, where leaving one out would not show.
+            weight.data += 0.1 * torch.randn_like(weight)
     if ADAPTERS[adapter]:
         model = get_peft_model(model, LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **ADAPTERS[adapter]))
     untouched = deepcopy(model.cpu()).eval()

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from tjpo_gym.agents import TrainConfig, load, train, trainer
+from tjpo_gym.agents.model import activations, attention, linear, packed_model
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.run.monitor import read_metrics
 
@@ -41,9 +43,26 @@ CASES = {
         RECIPE | {"model": "free/model", "lora_rank": 2, "token_budget": 150, "gradient_checkpointing": True},
         None,
     ),
+    "cpu-kernels": (RECIPE | {"model": "free/model", "replies": "free", "max_reply_tokens": 4}, None),
     "one-without-rows": ({"groups": 1, "eval_tasks": 1}, first_steps_only),
     "all-without-rows": ({}, no_gradient),
 }
+
+
+def train_case(name, config, advantage):
+    if name != "cpu-kernels":
+        train(config, advantage=advantage)
+        return
+    kernels, calls = (linear._Product, activations._RMSNorm, activations._SwiGLU, attention._BucketAttention), Counter()
+    with pytest.MonkeyPatch.context() as patch:  # The small model is treated as a large one.
+        patch.setattr(packed_model, "_WEIGHTS_WORTH_JOINING", 0)
+        patch.setattr(linear, "_FEWEST_WEIGHTS", 0)
+        patch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
+        patch.setattr(attention, "_BLOCK", 4)
+        for kernel in kernels:
+            patch.setattr(kernel, "backward", lambda *given, own=kernel.backward: calls.update([own]) or own(*given))
+        train(config, advantage=advantage)
+    assert len(calls) == 3 + torch.backends.mkldnn.is_available()
 
 
 def play_all_cases(folder):
@@ -62,7 +81,7 @@ def play_all_cases(folder):
             seen["gradients"].append([p.grad if p.grad is None else p.grad.clone() for p in model.parameters()])
 
         DataParallel.all_reduce_gradients = noting
-        train(TrainConfig(out=folder / name, device="cpu", **SMALL | GAME | changes), advantage=advantage)
+        train_case(name, TrainConfig(out=folder / name, device="cpu", **SMALL | GAME | changes), advantage)
         torch.save(seen, folder / f"{name}-{rank}.pt")
     DataParallel.all_reduce_gradients = all_reduce
     config = TrainConfig(out=folder / "resumed", device="cpu", resume=True, **SMALL | GAME | RECIPE)
@@ -85,7 +104,7 @@ def shard_all_cases(folder, rank):
     trainer.update_policy = measuring
     for name, (changes, advantage) in (CASES | {"bf16": (CASES["lora"][0] | {"precision": "bf16"}, None)}).items():
         config = TrainConfig(out=folder / f"sharded-{name}", device="cpu", sharding="fsdp", **SMALL | GAME | changes)
-        train(replace(config, checkpoint_every=1), advantage=advantage)
+        train_case(name, replace(config, checkpoint_every=1), advantage)
     trainer.update_policy = learn
     (folder / f"held-{rank}.json").write_text(json.dumps(held))
 

@@ -73,7 +73,7 @@ def running(forwards: Forwards) -> Iterator[None]:
 
 
 def _is_mkl_slow() -> bool:
-    """PyTorch multiplies with MKL, which on AMD's processors with AVX-512 is a tenth slower than oneDNN."""
+    """PyTorch multiplies with MKL, which on AMD's processors with AVX-512 is slower than oneDNN."""
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
 
@@ -110,9 +110,8 @@ def _prepacked_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> T
 
 def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
     is_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (
-        is_fp32 and inputs.is_cpu and inputs.numel()
-    ):  # An expert may get no tokens, and the model may have been moved.
+    # An expert may get no tokens, and the model may have been moved.
+    if not (is_fp32 and inputs.is_cpu and inputs.numel()):
         return linear(inputs, layer.weight, layer.bias)
     output = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight).view(*inputs.shape[:-1], -1)
     return output if layer.bias is None else output + layer.bias

@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, RepetitionPenaltyLogi
 
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.agent import make_policy
+from tjpo_gym.agents.model import attention, linear, packed_model
 from tjpo_gym.agents.model.packed_model import TREE_MODELS
 from tjpo_gym.agents.model.tiny import train_tokenizer
 from tjpo_gym.agents.sampling.engine import Decoding
@@ -126,3 +127,11 @@ def watch_passes(model):
 
     model.register_forward_pre_hook(note, with_kwargs=True)
     return shapes
+
+
+def use_cpu_kernels(monkeypatch):
+    """Treat a small model as a large one, whatever the CPU."""
+    monkeypatch.setattr(packed_model, "_WEIGHTS_WORTH_JOINING", 0)
+    monkeypatch.setattr(linear, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(attention, "_BLOCK", 4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from plain import COMMANDS, PROMPTS, random_model, settings, take_gradient
+from plain import COMMANDS, PROMPTS, random_model, settings, take_gradient, use_cpu_kernels
 from tjpo_gym import Turn
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model import attention, linear
@@ -35,11 +35,8 @@ def used(monkeypatch):
         calls["gathered"] += isinstance(blocks, attention.Blocks)
         return blocks
 
-    monkeypatch.setattr("tjpo_gym.agents.model.packed_model._WEIGHTS_WORTH_JOINING", 0)
-    monkeypatch.setattr(linear, "_FEWEST_WEIGHTS", 0)
+    use_cpu_kernels(monkeypatch)
     monkeypatch.setattr(linear, "_prepacked_forward", lambda *given: calls.update(["prepacked"]) or prepacked(*given))
-    monkeypatch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr(attention, "_BLOCK", 4)
     monkeypatch.setattr(attention, "blocks_of", counted_blocks)
     return calls
 

@@ -15,8 +15,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from plain import use_cpu_kernels
 from tjpo_gym.agents import TrainConfig, load, train, trainer
-from tjpo_gym.agents.model import activations, attention, linear, packed_model
+from tjpo_gym.agents.model import activations, attention, linear
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.run.monitor import read_metrics
 
@@ -54,11 +55,8 @@ def train_case(name, config, advantage):
         train(config, advantage=advantage)
         return
     kernels, calls = (linear._Product, activations._RMSNorm, activations._SwiGLU, attention._BucketAttention), Counter()
-    with pytest.MonkeyPatch.context() as patch:  # The small model is treated as a large one.
-        patch.setattr(packed_model, "_WEIGHTS_WORTH_JOINING", 0)
-        patch.setattr(linear, "_FEWEST_WEIGHTS", 0)
-        patch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
-        patch.setattr(attention, "_BLOCK", 4)
+    with pytest.MonkeyPatch.context() as patch:
+        use_cpu_kernels(patch)
         for kernel in kernels:
             patch.setattr(kernel, "backward", lambda *given, own=kernel.backward: calls.update([own]) or own(*given))
         train(config, advantage=advantage)
@@ -148,7 +146,8 @@ def folders(tmp_path_factory):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     parallel = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": loopback}
     launches = [(alone, {}), *((together, parallel | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01")]
-    processes = [subprocess.Popen([sys.executable, __file__, f], env=os.environ | more) for f, more in launches]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # With the tests' helpers, as pytest has it.
+    processes = [subprocess.Popen([sys.executable, __file__, f], env=environment | more) for f, more in launches]
     try:
         assert [process.wait(timeout=600) for process in processes] == [0, 0, 0]
     finally:

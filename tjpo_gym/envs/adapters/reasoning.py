@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from tjpo_gym.envs.adapters.common import OwnGenerators, import_extra
-from tjpo_gym.envs.dataset_rows import is_test
+from tjpo_gym.envs.dataset.rows import is_test
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.records import Info
 from tjpo_gym.spaces import String

@@ -11,8 +11,8 @@ import gymnasium
 
 from tjpo_gym.contract.conventions import as_the_environment_saw
 from tjpo_gym.contract.replies import as_call, split_thought
-from tjpo_gym.envs.dataset_functions import Reward, Tool, find_functions
-from tjpo_gym.envs.dataset_rows import Row, load_rows
+from tjpo_gym.envs.dataset.tools import Reward, Tool, find_functions
+from tjpo_gym.envs.dataset.rows import Row, load_rows
 from tjpo_gym.errors import InputError, require_choice, require_integer, require_number
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.spaces import String

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.environments import eval_kwargs_of, wrap
+from tjpo_gym.agents.environments import eval_kwargs_of, with_arguments, wrap
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.pretrained import checkpoint_layers, load_pretrained
@@ -18,6 +19,8 @@ from tjpo_gym.agents.policy.constrained import ConstrainedPolicy
 from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
 from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.sharing import require_given
+from tjpo_gym.agents.run.trust import require_trust
 from tjpo_gym.agents.sampling.engine import Decoding
 from tjpo_gym.agents.solving import Borrowed, most_different_first, redrawing
 from tjpo_gym.contract.conventions import as_the_environment_saw
@@ -37,8 +40,9 @@ class Agent:
     It is also a policy for a `GroupRunner` whose environments `wrap` has made.
     """
 
-    def __init__(self, policy: LanguagePolicy, config: TrainConfig) -> None:
+    def __init__(self, policy: LanguagePolicy, config: TrainConfig, untrusted_folder: Path | None = None) -> None:
         self.policy, self.config = policy, config
+        self._untrusted_folder = untrusted_folder  # From which `config` came.
         self._sampler = lru_cache(maxsize=1)(lambda decoding: policy.decoded_with(decoding).sampler())
 
     def __call__(self, turns: Sequence[Turn]) -> Sequence[Reply]:
@@ -95,25 +99,35 @@ class Agent:
         """Make the bare environment of the run's evaluation with these arguments changed, or another one by its id."""
         if not (env_id or self.config.env):
             raise InputError("the run's environment was made in Python; register it, and give its id as --env.")
-        own = eval_kwargs_of(self.config) if env_id in (None, self.config.env) else {}
-        return make_by_id(env_id or self.config.env, own | arguments)
+        if env_id not in (None, self.config.env):
+            return make_by_id(str(env_id), arguments)
+        config = with_arguments(self.config, arguments)
+        require_given(eval_kwargs_of(config), "--env-kwargs")
+        if self._untrusted_folder:
+            stored = {name: value for name, value in eval_kwargs_of(config).items() if name not in arguments}
+            require_trust(self._untrusted_folder, {"env": "" if env_id else config.env, "env_kwargs": stored})
+        return make_by_id(config.env, eval_kwargs_of(config))
 
 
 def load_agent(source: str, config: TrainConfig | None = None, **changes: Any) -> Agent:
     """Load a run folder, a checkpoint or a Hugging Face model, to play as in the run's evaluation or in `config`'s."""
     name, training = run_folder.locate_model(source)
+    untrusted_folder = None
     if not config:
         if not training:
             raise InputError(f"{source} is no run folder, no checkpoint in one and no export, so it has no prompt.")
         # Its settings for an environment never acted.
         unused = {"env": "", "env_kwargs": {}} if training.get("made_env_in_python") else {}
         config = run_folder.as_train_config(training | unused)
+        if not changes.get("trust_remote_code"):
+            untrusted_folder = run_folder.folder_of(source)
+            require_trust(untrusted_folder, {"reply_format": config.reply_format})
     changes |= {"lora_rank": 0, "lora_alpha": None, "lora_targets": (), "gradient_checkpointing": False}
     config = replace(config, model=name, **changes)
     with memory_advice("loading the model"):
         model, tokenizer = load_model(name, config)
         policy = make_policy(model.to(choose_device(config)), tokenizer, config)
-    return Agent(policy.decoded_with(eval_decoding(config)), config)
+    return Agent(policy.decoded_with(eval_decoding(config)), config, untrusted_folder)
 
 
 def eval_decoding(config: TrainConfig) -> Decoding:
@@ -143,7 +157,7 @@ def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainCon
         bf16=config.precision == "bf16",
         conversations=config.context == "messages",
     )
-    limit, embeddings = _prompt_limit(config, packed.context), model.get_input_embeddings().num_embeddings
+    limit, embeddings = _prompt_limit(config, packed.context), len(model.get_input_embeddings().weight)
     encode = PromptEncoder(tokenizer, limit, embeddings, config)
     reply_format = find_reply_format(config.reply_format)
     if config.replies == "constrained":

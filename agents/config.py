@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast, get_type_hints
 
+import numpy as np
 import tyro
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -13,9 +14,15 @@ from tjpo_gym.errors import InputError
 
 DATASET_ENV = "tjpo_gym/Dataset-v0"
 HEAD_WIDTH = 16
-_OF_A_DATASET = {"dataset": "data", "reward": "reward", "tools": "tools"}  # With their names in the environment.
+# With their names in the environment.
+_OF_A_DATASET = {"dataset": "data"} | {name: name for name in ("prompt_column", "reward", "reward_weights", "tools")}
 # A flag that takes text, where Python may also give the object itself.
 _AS_TEXT = tyro.conf.arg(constructor=cast(type, str | None), help_behavior_hint="(default: None)")
+# These decide what a model reads, and how its reply is read.
+PROMPTING = (
+    *("context", "system_prompt", "chat_template_kwargs", "chat_date", "prompt", "keep_rules", "history"),
+    *("max_prompt_tokens", "reply_format", "require_thought", "lowercase_commands"),
+)
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
@@ -61,9 +68,13 @@ class EnvironmentConfig:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, for training and evaluation."""
     dataset: Annotated[Any, _AS_TEXT] = None
-    """Train on this file or hub name of prompts, in place of an environment, and evaluate on its test split."""
+    """Train on this file, folder or hub name of prompts, in place of an environment, and evaluate on its test split."""
+    prompt_column: str | None = None
+    """The dataset's column of prompts. By default prompt, or else messages, question or problem."""
     reward: Annotated[Any, _AS_TEXT] = None
-    """The dataset's reward function, as module:attribute. It is called as TRL calls it."""
+    """The dataset's reward functions, each as module:attribute. They are called as TRL calls them."""
+    reward_weights: tuple[float, ...] | None = None
+    """A weight for each reward function. By default, 1."""
     tools: Annotated[Any, _AS_TEXT] = None
     """The dataset's tools, as module:attribute: a list of Python functions with type annotations."""
     context: Literal["prompt", "messages", "auto"] | None = None
@@ -114,7 +125,8 @@ class EnvironmentConfig:
     max_env_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Drop an episode whose environment raises or times out, until more than this share has been dropped."""
     worker_timeout: PositiveFloat = 600.0
-    """Seconds after which a worker that is still in one reset or step counts as hung."""
+    """Seconds after which a worker that is still in one reset or step counts as hung, and after which a dataset's
+    tool gives the model an error."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +168,7 @@ class ModelConfig:
     model: str | None = None
     """A Hugging Face causal model, by name or folder. By default, a tiny one is built."""
     trust_remote_code: bool = False
-    """Run the model's own Python code. This is never stored, so pass it again to resume."""
+    """Run the model's own code, and any that a run folder names. This is never stored, so pass it again to resume."""
     tiny_layers: PositiveInt = 4
     """Layers of the tiny model."""
     tiny_width: PositiveInt = 64
@@ -309,6 +321,8 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             date.fromisoformat(self.chat_date)
         except (TypeError, ValueError):
             raise InputError(f"chat_date must be a day, such as '2025-12-31'; got {self.chat_date!r}.") from None
+        if self.reward_weights is not None:
+            object.__setattr__(self, "reward_weights", np.atleast_1d(self.reward_weights).tolist())
         if given := {key: value for name, key in _OF_A_DATASET.items() if (value := getattr(self, name)) is not None}:
             if self.env not in ("", DATASET_ENV):
                 raise InputError(
@@ -352,6 +366,16 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             raise InputError(
                 "the diversity credit needs a group_size of at least 3; raise it or set diversity_weight to 0."
             )
+
+    @property
+    def has_test_file(self) -> bool:
+        """Whether a dataset's test split is other data than those that it trains on."""
+        if self.env != DATASET_ENV or self.eval_env_kwargs.get("split", self.eval_split) != "test":
+            return False
+        trained, tested = self.env_kwargs.get("data"), self.eval_env_kwargs.get("data")
+        if isinstance(trained, str | Path) and isinstance(tested, str | Path):
+            return Path(trained).expanduser().resolve() != Path(tested).expanduser().resolve()
+        return tested is not None and tested is not trained
 
     @property
     def aggregation(self) -> str:

@@ -13,7 +13,9 @@ from tqdm import trange
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.environments import Environments
+from tjpo_gym.agents.leaks import HeldOutPrompts
 from tjpo_gym.agents.run.stored_evaluation import episode_from_record
+from tjpo_gym.chats import text_of
 from tjpo_gym.contract.conventions import as_the_environment_saw, listed_actions, optional_attribute, raw_observation
 from tjpo_gym.contract.replies import as_call, write_call
 from tjpo_gym.errors import InputError
@@ -26,7 +28,6 @@ from tjpo_gym.rollout.players import Expert, random_player
 _TASKS_AT_ONCE = 256
 # Only these turns teach a model to read a request, and they are few: on ALFWorld, about one in forty.
 _REPEATS_WHERE_A_REQUEST_MATTERS = 12
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME_OR_NUMBER = re.compile(r"\w*\d\w*|(?<=[a-z,:] )[A-Z]\w+")
 
 
@@ -45,13 +46,13 @@ def gather_examples(config: TrainConfig, environments: Environments) -> list[Exa
     if config.warm_start_steps and config.warm_start_data:
         return list(dict.fromkeys(_examples_in_file(Path(config.warm_start_data).expanduser(), environments)))
     write = environments.reply_format.writer()
-    make_env: Callable[[], gymnasium.Env] = environments.for_warm_start
+    make_env: Callable[[], gymnasium.Env] = environments.for_dry_run
     player: Policy = partial(random_player, write=write)
-    if config.warm_start_steps and config.warm_start_from == "random":
-        make_env, player = lambda: Probed(environments.for_warm_start()), _RandomFormat(environments)
-    elif config.warm_start_steps:
+    if config.warm_start_steps and config.warm_start_from == "expert":
         make_env = partial(environments.for_warm_start, expert=True)
         player = Expert(noise=config.warm_start_noise, write=write)
+    elif config.warm_start_steps or (config.replies == "free" and not environments.lists_actions):
+        make_env, player = lambda: Probed(environments.for_dry_run()), _RandomFormat(environments)
     tasks = [derive_seed("warm start", config.seed, index) for index in range(config.warm_start_tasks)]
     examples: dict[Example, None] = {}
     with environments.runner(make_env, group_size=1) as runner:
@@ -93,25 +94,36 @@ def _examples_in(episode: Episode) -> Iterator[Example]:
 
 
 def _examples_in_file(path: Path, environments: Environments) -> Iterator[Example]:
-    seen_tasks = set()
-    for number, record in enumerate(read_json_lines(path), start=1):
+    """Yield the examples of the chats and the won episodes, but of none that holds a held-out task."""
+    held_out = HeldOutPrompts(environments.held_out_prompts())
+    records = read_json_lines(path)
+    left_out = 0
+    for number, record in enumerate(records, start=1):
         try:
             if "steps" in record:
-                if (episode := episode_from_record(record)).success:
-                    seen_tasks.add(episode.task_id)
-                    yield from _replayed(episode, environments)
+                episode = episode_from_record(record)
+                if not episode.success:
+                    continue
+                examples = _replayed(episode, environments)
+                is_leak = environments.is_held_out(episode.task_id) or str(episode.initial_observation) in held_out
             else:
-                yield from _turns_of_chat(record["messages"], record.get("tools"), environments)
+                examples = _turns_of_chat(record["messages"], record.get("tools"), environments)
+                is_leak = any(text_of(message) in held_out for message in record["messages"])
+            left_out += is_leak
+            if not is_leak:
+                yield from examples
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path}, row {number} is neither a chat, whose `messages` have `role` and `content`, nor a line of "
                 f"episodes.jsonl: {error!r}."
             ) from error
-    if leaked := seen_tasks.intersection(environments.eval_tasks):
-        environments.held_out = False
+    if records and left_out == len(records):
+        raise InputError(f"each row of {path} holds a held-out task; for episodes, use `tjpo eval RUN --split train`.")
+    if left_out and not environments.demonstrations_left_out:  # The file may be read a second time.
         logging.getLogger(__name__).warning(
-            "Warning: %s has %d of the evaluation's tasks, which are then not held out.", path, len(leaked)
+            "Warning: %d of the %d rows of %s hold held-out tasks, and are left out.", left_out, len(records), path
         )
+    environments.demonstrations_left_out = left_out
 
 
 def _turns_of_chat(messages: Sequence[Any], tools: Any, environments: Environments) -> Iterator[Example]:
@@ -120,11 +132,8 @@ def _turns_of_chat(messages: Sequence[Any], tools: Any, environments: Environmen
         raise InputError("chat transcripts list no admissible actions, so they need --replies free.")
     chat: list[dict[str, Any]] = []
     for message in messages:
-        if message["role"] not in _ROLES:  # A misspelt assistant would silently not be taught.
-            raise TypeError(f"the role {message['role']!r:.100} is none of {', '.join(_ROLES)}")
+        text = text_of(message)
         calls = [_call_in(call) for call in message.get("tool_calls") or ()]
-        if not isinstance(text := message["content"] if not calls else message.get("content") or "", str):
-            raise TypeError(f"the content {text!r:.100} is no string")
         if message["role"] == "assistant":
             prompt, commands = chat[-1]["content"], [write_call(call["function"]) for call in calls]
             if environments.config.context == "messages":

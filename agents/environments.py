@@ -8,18 +8,21 @@ from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import TimeLimit
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.policy.prompts import PromptEncoder
+from tjpo_gym.agents.run.sharing import is_data_mark, is_withheld, require_given, shareable
 from tjpo_gym.contract.conventions import (
+    StepLimit,
     admissible_actions,
-    max_steps_of,
+    listed_actions,
     optional_attribute,
+    raw_observation,
     state_of,
     tools_of,
 )
@@ -28,13 +31,15 @@ from tjpo_gym.contract.registry import closed_on_error, make_by_id
 from tjpo_gym.contract.replies import FORMATS, require_sayable
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import InputError, WorkerError
+from tjpo_gym.files import TEXT_ENDINGS, ending_of, read_rows
 from tjpo_gym.hashing import derive_seed, fingerprint
-from tjpo_gym.metrics import evenly_spaced
+from tjpo_gym.metrics import evenly_spaced, evenly_spaced_by_kind
+from tjpo_gym.probing.dry_run import DryRun
 from tjpo_gym.probing.probe import Probed, random_groups
-from tjpo_gym.records import Episode, Info, InterventionCase
+from tjpo_gym.records import Episode, Info, InterventionCase, TrainerState
 from tjpo_gym.rollout.local_pool import EnvFactory
 from tjpo_gym.rollout.players import ExpertAdvice
-from tjpo_gym.rollout.runner import GroupRunner, Task
+from tjpo_gym.rollout.runner import GroupRunner, Task, reset_arguments
 from tjpo_gym.rollout.vector import VectorEnv
 from tjpo_gym.wrappers import (
     AnchorState,
@@ -46,10 +51,12 @@ from tjpo_gym.wrappers import (
     ParseAction,
     Ways,
 )
+from tjpo_gym.wrappers.intervention import case_id
 from tjpo_gym.wrappers.requests import Requests
 
 _INTERVENTIONS = {"constraint": Constraint, "disruption": Disruption}
 _MOST_GROUPS_BY_DEFAULT = 64
+_TRAINING_TASKS_SAMPLED = 256
 _TRIES_TO_START = 10  # For an environment that is allowed to fail at times.
 
 
@@ -63,8 +70,12 @@ class Environments:
         make_eval_env: EnvFactory | None,
         *,
         intervention: str | None = None,
+        is_evaluation: bool = False,
     ) -> None:
         self.eval_kwargs = eval_kwargs_of(config)
+        if not make_env:
+            require_given(config.env_kwargs, "--env-kwargs")
+            require_given(self.eval_kwargs, "--env-kwargs" if is_evaluation else "--eval-env-kwargs")
         if make_env or make_eval_env:
             self.eval_kwargs = {}
             if config.eval_split or config.eval_env_kwargs:
@@ -74,6 +85,8 @@ class Environments:
                 )
         self.intervention, self.config = intervention, config
         self._encode: PromptEncoder | None = None  # Once there is a tokenizer.
+        self.trainer_state = TrainerState(config.iterations, max(config.iterations, 1))  # Training sets the step.
+        self.demonstrations_left_out = 0  # Of the warm start's file, for holding held-out tasks.
         self._make_bare = make_env or partial(make_by_id, config.env, config.env_kwargs)
         self._make_bare_eval = make_eval_env or make_env or partial(make_by_id, config.env, self.eval_kwargs)
         groups = min(math.ceil(config.groups / int(os.environ.get("WORLD_SIZE", 1))), _MOST_GROUPS_BY_DEFAULT)
@@ -96,6 +109,9 @@ class Environments:
             self.module, self.action_space = type(env.unwrapped).__module__, deepcopy(env.action_space)
             split = optional_attribute(env, "split", None if make_env else config.env_kwargs.get("split"))
             self._cases = Constraint(env).cases if config.request_rate else ()
+            questions = _questions_of(env)
+            if env.has_wrapper_attr("tool_timeout"):  # The tool's own limit comes first, and the episode goes on.
+                self._pool_options["timeout"] += env.get_wrapper_attr("tool_timeout") or config.worker_timeout
         with _opened(make_for_evaluation) as env:
             # The evaluation's own may differ, as they do for a larger board.
             of_its_own = {name: one for name, one in own_descriptors(env).items() if hasattr(one, "labels")}
@@ -103,11 +119,17 @@ class Environments:
             self.sketch: Callable[[Episode], Any] | None = optional_attribute(env, "sketch")
             self.eval_split = optional_attribute(env, "split", self.eval_kwargs.get("split"))
             eval_ids = optional_attribute(env, "task_ids") or ()
+            self._eval_ids, self._eval_questions = set(eval_ids) - set(task_ids), _questions_of(env)
         share_no_task = bool(task_ids and eval_ids) and set(task_ids).isdisjoint(eval_ids)
         is_other_split = self.eval_split != split and "all" not in (split, self.eval_split)
         self.held_out = make_eval_env not in (None, make_env) or is_other_split or share_no_task
+        if questions and self._eval_questions:  # Two files have the same ids, and two splits may share a question.
+            self.held_out = questions.isdisjoint(self._eval_questions)
         tasks = eval_ids or [derive_seed("evaluation", index) for index in range(config.eval_tasks)]
         self.eval_tasks: list[Task] = evenly_spaced(tasks, config.eval_tasks)
+        if intervention:
+            blocked = {case_id(case): case.blocked for case in cases}
+            self.eval_tasks = evenly_spaced_by_kind(blocked, config.eval_tasks)
 
         probe = partial(random_groups, self._make_bare, max_envs=self._max_envs, **self._pool_options)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, config.descriptor)
@@ -121,6 +143,7 @@ class Environments:
             **{name: value for name, value in suited.items() if getattr(config, name) == "auto"},
         )
         self.reply_format = find_reply_format(self.config.reply_format)
+        self.lists_actions = bool(listed_actions(first_info))
         self._first_turn(self.for_training)
         self.tasks_fingerprint = fingerprint([str(first_observation), list(map(str, [*task_ids, *self.eval_tasks]))])
 
@@ -129,7 +152,28 @@ class Environments:
 
     def runner(self, make_env: EnvFactory, group_size: int) -> GroupRunner:
         most = self._max_envs
-        return GroupRunner(make_env, group_size=group_size, max_groups=most, max_envs=most, **self._pool_options)
+        runner = GroupRunner(make_env, group_size=group_size, max_groups=most, max_envs=most, **self._pool_options)
+        runner.trainer_state = self.trainer_state
+        return runner
+
+    def is_held_out(self, task_id: str) -> bool:
+        """Say whether an id is that of a held-out task. A dataset's ids are row numbers, which tell nothing."""
+        return self.held_out and not self._eval_questions and task_id in self._eval_ids
+
+    def held_out_prompts(self) -> set[str]:
+        """Return the texts that pose the evaluation's tasks and, as far as a sample shows, no training task."""
+        if not self.held_out or self._eval_questions:
+            return self._eval_questions if self.held_out else set()
+        training = [derive_seed("held out", index) for index in range(_TRAINING_TASKS_SAMPLED)]
+        return self._openings(self._make_bare_eval, self.eval_tasks) - self._openings(self._make_bare, training)
+
+    def _openings(self, make_env: EnvFactory, tasks: Sequence[Task]) -> set[str]:
+        texts = set()
+        with _opened(make_env) as env:
+            for task in tasks:
+                observation, info = env.reset(**reset_arguments(task, self.config.seed))
+                texts |= {str(raw_observation(observation, info)), str(info.get("task", ""))}
+        return texts
 
     def fit_prompts_to(self, policy: LanguagePolicy) -> None:
         """Hold prompts to the policy's limit from now on, and raise now what its first step would raise."""
@@ -147,6 +191,9 @@ class Environments:
             warnings.append("the environment has tools, whose calls are read only under --reply-format tool-calls")
         if info["prompt_cut"]:
             warnings.append("the first prompt is already too long, and loses its middle")
+        is_watched = config.workers or config.env_threads or config.max_env_error_rate
+        if config.worker_timeout != TrainConfig.worker_timeout and not is_watched:
+            warnings.append("without workers or env_threads, worker_timeout limits only the calls of a dataset's tools")
         for warning in warnings:
             logging.getLogger(__name__).warning("Warning: %s.", warning)
         if self.config.replies == "constrained":
@@ -155,6 +202,10 @@ class Environments:
     def for_training(self) -> gymnasium.Env:
         bare = self._with_requests() if self.config.requests_in_rl else self._make_bare()
         return wrap(bare, self.config, self._encode, {self.descriptor: self.descriptors[self.descriptor]})
+
+    def for_dry_run(self) -> gymnasium.Env:
+        """Make a training environment for a player that is no model, and so may call no tool."""
+        return self.for_warm_start(around=DryRun)
 
     def for_warm_start(
         self, *, expert: bool = False, around: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env
@@ -182,7 +233,37 @@ class Environments:
 
 def eval_kwargs_of(config: TrainConfig) -> dict[str, Any]:
     split = {} if config.eval_split is None else {"split": config.eval_split}
-    return config.env_kwargs | split | config.eval_env_kwargs
+    arguments = config.env_kwargs | split | config.eval_env_kwargs
+    if config.has_test_file:  # Its rows are all evaluated, and those arguments were the training set's.
+        inherited = {name: None for name in ("config", "revision") if name in config.env_kwargs}
+        return arguments | inherited | config.eval_env_kwargs | {"test_data": arguments["data"]}
+    return arguments
+
+
+def with_arguments(config: TrainConfig, given: Mapping[str, Any]) -> TrainConfig:
+    """Add arguments for the evaluation to a stored run's. One that the run withholds is the training's again too."""
+    again = {name: value for name, value in given.items() if is_withheld(config.env_kwargs.get(name))}
+    rows = config.env_kwargs.get("data")
+    if "data" in again and is_data_mark(rows) and not _has_rows(again["data"], rows):
+        # These are other rows than those of the training, so all of them are evaluated, and none is known to be new.
+        again["split"] = "all"
+        given = {"test_data": given["data"], **given} if config.eval_split == "test" else given
+    elif "data" in again and "test_data" in config.env_kwargs:  # The evaluation has data of its own.
+        given = {name: value for name, value in given.items() if name != "data"}
+        if "test_data" in given and "data" in config.eval_env_kwargs:
+            given["data"] = given["test_data"]
+    return replace(config, env_kwargs=config.env_kwargs | again, eval_env_kwargs=config.eval_env_kwargs | dict(given))
+
+
+def _has_rows(data: Any, mark: Any) -> bool:
+    if isinstance(data, str | Path) and ending_of(data) in TEXT_ENDINGS:
+        data = read_rows(Path(data).expanduser())
+    return bool(shareable(data, "data") == mark)
+
+
+def _questions_of(env: gymnasium.Env) -> set[str]:
+    """Return the questions of a dataset's split."""
+    return set(env.get_wrapper_attr("questions").values()) if env.has_wrapper_attr("score_group") else set()
 
 
 def wrap(
@@ -206,8 +287,10 @@ def wrap(
     if encode and reply_format is FORMATS["tool-calls"]:
         parse = encode.template.parse_calls
         reply_format = reply_format._replace(parse=lambda reply: parse(reply, tools_of(bare) or ()))
-    if encode and bare.has_wrapper_attr("_encode_completion"):  # A dataset's reward function may ask for tokens.
-        bare.set_wrapper_attr("_encode_completion", encode.encode_reply)
+    if optional_attribute(bare, "score_group"):  # A dataset.
+        bare.set_wrapper_attr("tool_timeout", bare.get_wrapper_attr("tool_timeout") or config.worker_timeout)
+        if encode:
+            bare.set_wrapper_attr("encoder", encode)
     with closed_on_error(bare):
         env: gymnasium.Env = DescriptorFeatures(ExpertAdvice(bare) if expert else bare, descriptors or {})
         env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
@@ -220,7 +303,7 @@ def wrap(
             lowercase=config.lowercase_commands and is_free,
             no_action_cost=config.no_action_cost,
         )
-        env = TimeLimit(env, max_steps_of(bare))
+        env = StepLimit(env)
         if config.context == "messages":
             env = Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
         else:

@@ -9,15 +9,17 @@ from tqdm import tqdm
 
 from tjpo_gym import metrics
 from tjpo_gym.agents.agent import load_agent
-from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.config import PROMPTING, TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.monitor import count_cut_prompts
 from tjpo_gym.agents.run.run import Evaluation
+from tjpo_gym.agents.run.sharing import shareable
 from tjpo_gym.agents.sampling.engine import Decoding
 from tjpo_gym.contract.conventions import raw_observation
+from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Group, Policy, Step
 from tjpo_gym.rollout.players import Expert, random_player
@@ -57,10 +59,14 @@ def evaluate(player: Policy, config: TrainConfig, environments: Environments, pa
         _Progress(episodes, hidden=parallel.rank > 0) as progress,
     ):
         runner._on_steps = progress.count
-        groups = parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
+        played = parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
+    if not (groups := [group for group in played if group.episodes]):
+        raise InputError(
+            f"the reward functions gave None for all {len(played)} tasks of the evaluation; check what they read, "
+            "or evaluate on more tasks."
+        )
     figures = metrics.summarize(groups, environments.eval_descriptors, categories=environments.categories)
-    dropped = 1 - figures["episodes"] / (len(environments.eval_tasks) * config.eval_rollouts)
-    return figures | {"cut_prompts": count_cut_prompts(groups), "env_error_rate": dropped}, groups
+    return figures | {"cut_prompts": count_cut_prompts(groups)} | metrics.left_out(played, config.eval_rollouts), groups
 
 
 def evaluate_by_name(name: str, config: TrainConfig, environments: Environments) -> Evaluation:
@@ -73,12 +79,12 @@ def evaluate_by_name(name: str, config: TrainConfig, environments: Environments)
 
 
 def try_model(config: TrainConfig) -> tuple[str, list[Step]]:
-    """Return the first prompt as the model reads it, and the first step of a few episodes that it plays."""
+    """Return the first prompt as the model reads it, and the first step of a few episodes. No tool is called."""
     environments = Environments(config, None, None)
     policy = load_agent(str(config.model), environments.config).policy
     environments.fit_prompts_to(policy)
     sampler = policy.decoded_with(Decoding(config.temperature)).sampler()
-    with environments.runner(lambda: TimeLimit(environments.for_training(), 1), group_size=4) as runner:
+    with environments.runner(lambda: TimeLimit(environments.for_dry_run(), 1), group_size=4) as runner:
         groups = runner.collect(sampler, range(4))
     return environments.first_prompt, [episode.steps[0] for group in groups for episode in group.episodes]
 
@@ -91,7 +97,7 @@ def conditions(config: TrainConfig, environments: Environments, groups: list[Gro
     ]
     return {
         "env": config.env,
-        "env_kwargs": environments.eval_kwargs,
+        "env_kwargs": shareable(environments.eval_kwargs),
         "split": environments.eval_split,
         "held_out": environments.held_out,
         "intervention": environments.intervention,
@@ -100,6 +106,7 @@ def conditions(config: TrainConfig, environments: Environments, groups: list[Gro
         "seed": config.seed,
         "replies": config.replies,
         "max_reply_tokens": config.max_reply_tokens,
+        "prompting": {name: getattr(environments.config, name) for name in PROMPTING},
         "temperature": config.eval_temperature,
         "presence_penalty": config.eval_presence_penalty,
         "repetition_penalty": config.eval_repetition_penalty,

@@ -1,23 +1,42 @@
 """Writes an agent as a Hugging Face folder that stands alone: merged weights, its settings, an example and a card."""
 
 import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import jinja2
+import numpy as np
+import torch
 from transformers import GenerationConfig
 
 from tjpo_gym.agents.agent import Agent, load_agent
+from tjpo_gym.agents.config import FREE_TO_CHANGE, PROMPTING
 from tjpo_gym.agents.model.pretrained import save_pretrained
 from tjpo_gym.agents.run import run_folder
-from tjpo_gym.agents.run.run_folder import as_json, atomically, writing
+from tjpo_gym.agents.run.run_folder import as_json, writing
+from tjpo_gym.agents.run.sharing import NOT_EXPORTED, secrets_in, without_secrets
+from tjpo_gym.contract.conventions import listed_actions, max_steps_of, optional_attribute, system_prompt_of, tools_of
 from tjpo_gym.contract.replies import ACTION_END
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import decision_points
-from tjpo_gym.rollout.runner import GroupRunner
+from tjpo_gym.hashing import fingerprint
+from tjpo_gym.probing.probe import example_call
+from tjpo_gym.records import Info, Turn
 from tjpo_gym.wrappers.ways import mark_of
 
 _EXAMPLE = "example.json"
+_TASKS_COMPARED = 16
+_KEPT = (
+    *("method", "made_env_in_python", "env", "seed", "precision", "descriptor", "anchor", "ways", *PROMPTING),
+    *("replies", "max_reply_tokens", "warm_start_from", "invalid_penalty", "penalize_rejected", "no_action_cost"),
+    *("eval_split", "eval_tasks", "eval_rollouts", "eval_temperature", "eval_presence_penalty"),
+    *("eval_repetition_penalty", "group_size", "diversity_weight"),
+)
+_NAME = re.compile(r"[\w-]+|[\w.,-]+:[\w.,:-]+")  # Of a choice, a game or a function, and of no file.
 _CARD = """---
 library_name: transformers
 pipeline_tag: text-generation
@@ -26,7 +45,7 @@ tags: [tjpo-gym, reinforcement-learning, agent]
 
 # An agent for {{ config.env or "a text environment" }}
 
-It was trained with tjpo-gym, by {{ method }}. `{{ settings }}` has all settings of its run.
+It was trained with tjpo-gym, by {{ method }}. `{{ settings }}` has the settings by which it is prompted.
 {% if config.ways %}
 It has {{ config.ways }} ways. One of these lines at the end of the
 {{ "first request" if config.context == "messages" else "prompt" }} asks for one: `{{ marks | join("`, `") }}`.
@@ -46,7 +65,7 @@ masked. Under plain `generate()`, it will seldom write a valid reply.
 
 It writes free text, in the reply format `{{ config.reply_format }}`.
 {% if example %}
-`{{ example_file }}` has one turn of an episode: the `prompt` exactly as the model read it, and its `reply`.
+`{{ example_file }}` has a `prompt` as the model reads it, with placeholders for a task, and its `reply`.
 Lay your own prompts out in the same way.
 
 ```python
@@ -75,7 +94,7 @@ def export(source: str, out: Path, env: str | None, env_kwargs: dict[str, Any], 
     agent = load_agent(source, device="cpu", precision="fp32", trust_remote_code=trust_remote_code)
     policy, config, training = agent.policy, agent.config, run_folder.locate_model(source)[1] or {}
     example = _example(agent, env, env_kwargs) if config.replies == "free" else None
-    model = policy.model.merge_and_unload() if hasattr(policy.model, "peft_config") else policy.model
+    model = _merged(policy.model) if hasattr(policy.model, "peft_config") else policy.model
     # The base model's own defaults, such as top-k, played no part in training.
     sampling = {"do_sample": True, "temperature": config.eval_temperature, "top_k": 0}
     model.generation_config = GenerationConfig(
@@ -94,28 +113,121 @@ def export(source: str, out: Path, env: str | None, env_kwargs: dict[str, Any], 
         example_file=_EXAMPLE,
         stop=policy.ends_with_action and ACTION_END,
     )
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-    with atomically(out.absolute()) as folder:
+    with _filling(out) as folder:
         save_pretrained(
             model, policy.encode.template.tokenizer if "chat" in (example or ()) else policy.tokenizer, folder
         )
         (folder / "README.md").write_text(card, encoding="utf-8")
-        for name, content in ((run_folder.EXPORTED_CONFIG, training), (_EXAMPLE, example)):
+        secrets = run_folder.secrets_of(config) | set(secrets_in(env_kwargs))
+        for name, content in ((run_folder.EXPORTED_CONFIG, _settings(training)), (_EXAMPLE, example)):
             if content:
-                (folder / name).write_text(as_json(content, 2) + "\n", encoding="utf-8")
+                (folder / name).write_text(without_secrets(as_json(content, 2), secrets) + "\n", encoding="utf-8")
+
+
+def _merged(adapted: Any) -> Any:
+    """Merge an adapter in. A head that shares the embedding's weights gets its own first, if either is adapted."""
+    ends = [adapted.get_input_embeddings(), adapted.get_output_embeddings()]
+    embedding, head = (getattr(layer, "base_layer", getattr(layer, "original_module", layer)) for layer in ends)
+    if [embedding, head] != ends and head.weight is embedding.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload()
+
+
+def _settings(training: dict[str, Any]) -> dict[str, Any]:
+    """Keep the settings by which the agent is prompted and played. Of a user's arguments, that is no text."""
+    shared = run_folder.shareable_settings(training)
+    settings = {"format_version": run_folder.FORMAT_VERSION} | {name: shared[name] for name in _KEPT if name in shared}
+    config = run_folder.as_train_config(shared)
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        arguments = {key: _exported(key, value, config.env) for key, value in getattr(config, name).items()}
+        settings |= run_folder.stored_arguments(name, arguments)
+    # It stands for the rest, so that the report pools two exports only if they were trained alike.
+    rest = {name: value for name, value in shared.items() if name not in {*FREE_TO_CHANGE, "seed", "preset"}}
+    return settings | {"training_hash": training.get("training_hash") or fingerprint(as_json(rest))}
+
+
+def _exported(name: str, value: Any, env: str) -> Any:
+    def is_harmless(part: Any) -> bool:
+        if isinstance(part, list | tuple):
+            return all(map(is_harmless, part))
+        if isinstance(part, str):  # Only of our own environments is it known that a name is no data.
+            return (name == "split" or env.startswith("tjpo_gym/")) and bool(_NAME.fullmatch(part))
+        return part is None or isinstance(part, int | float)
+
+    return value if is_harmless(value) else NOT_EXPORTED
+
+
+@contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """Yield where to write the files, and then move them into `out`, which stays the link or the folder that it is."""
+    with writing(out):
+        out = out.resolve()
+        is_new = not out.exists()
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as partial:
+                yield Path(partial)
+                # The settings come last, so that a folder which has them is whole.
+                for path in sorted(Path(partial).iterdir(), key=lambda path: path.name == run_folder.EXPORTED_CONFIG):
+                    run_folder.flush(path)
+                    path.rename(out / path.name)
+        finally:
+            if is_new and not any(out.iterdir()):
+                out.rmdir()
 
 
 def _example(agent: Agent, env: str | None, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """Play an episode, and describe its last turn, which shows how earlier ones are laid out."""
+    """Lay out a second turn, which shows how earlier ones look, with a placeholder for all that is a task's own."""
     try:
-        with GroupRunner(lambda: agent.wrap(agent.make_env(env, **env_kwargs)), group_size=1) as runner:
-            (episode,) = runner.collect(agent, [0])[0].episodes
+        with agent.make_env(env, **env_kwargs) as bare:
+            blank = _Blank(bare)
+            wrapped = agent.wrap(blank, way=0 if agent.config.ways else None)
+            observation, info = wrapped.reset(seed=0)
+            writer = agent.policy.reply_format.write
+            if writer and max_steps_of(bare) > 1:
+                observation, *_, info = wrapped.step(writer(blank.first_command))
     except InputError as error:
         if env or env_kwargs:
             raise
         logging.getLogger(__name__).warning("Warning: the export has no example of a prompt, since %s", error)
         return None
-    encode, observation = agent.policy.encode, decision_points(episode)[-1][0]
+    (reply,) = agent([Turn(observation, info, np.random.default_rng(0))])
+    encode = agent.policy.encode
     chat = {"chat": found} if (found := encode.chat_of(observation)) else {}
-    return {"prompt": encode.decode(encode(observation)), "reply": episode.steps[-1].reply} | chat
+    return {"prompt": encode.decode(encode(observation)), "reply": reply.text} | chat
+
+
+class _Blank(gymnasium.Wrapper):
+    """Has an environment's rules and tools, and placeholders for its tasks. The environment takes no step."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        system_prompts, rules, offers = set(), set(), set()
+        for task_seed in range(_TASKS_COMPARED):
+            _, info = self.env.reset(seed=task_seed)
+            system_prompts.add(system_prompt_of(self.env))
+            rules.add(str(optional_attribute(self.env, "rules") or ""))
+            offers.add(listed_actions(info))
+        # What all tasks share is part of the prompt's layout.
+        self.system_prompt = system_prompts.pop() if len(system_prompts) == 1 else "<system prompt>"
+        self.rules = rules.pop() if len(rules) == 1 else "<rules>"
+        self.earlier_messages = ()
+        self._info = {key: _placeholder(key, value) for key, value in info.items()}
+        self._info |= {"is_success": False, "action_valid": True}
+        if "admissible_actions" in info:
+            self._info["admissible_actions"] = offers.pop() if len(offers) == 1 else ("<command>",)
+        self.first_command = next(iter(listed_actions(self._info)), "<command>")
+        if tools := tools_of(self.env):
+            self.first_command = example_call(tools[0], (), np.random.default_rng(0))
+        return "<first observation>", self._info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        return "<next observation>", 0.0, False, False, self._info
+
+
+def _placeholder(name: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _placeholder(key, part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_placeholder(name, part) for part in value]
+    return type(value)() if isinstance(value, int | float | np.number) else f"<{name}>"

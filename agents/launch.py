@@ -1,7 +1,7 @@
 """The entry points `train` and `load`. A run locks its folder before it spends seconds on importing torch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.lock import lock_folder
+from tjpo_gym.agents.run.sharing import identity_of, is_withheld
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Estimator
@@ -50,6 +51,8 @@ def train(
         raise InputError("only the local engine can constrain replies; use it, or set replies to free.")
     if not engine and config.engine == "vllm" and not config.model:
         raise InputError("a vLLM server cannot serve the tiny model; give the one that it serves as model.")
+    if not engine and config.engine == "vllm" and is_withheld(config.engine_url):
+        raise InputError(f"the folder does not store all of {config.engine_url}; give it again as --engine-url.")
     if advantage and config.max_success_drop and config.diversity_weight:
         raise InputError("max_success_drop tunes the weight of the credit, and a custom advantage has none.")
     origin: dict[str, object] = {"method": config.method if advantage is None else "custom advantage"}
@@ -57,8 +60,12 @@ def train(
         origin["method"] = f"{origin['method']}, custom loss"
     if make_env or make_eval_env:
         origin["made_env_in_python"] = True
+    own = {"advantage": advantage, "loss": loss, "make_env": make_env, "make_eval_env": make_eval_env}
+    if functions := _identities(own | config.env_kwargs):
+        origin["functions"] = functions
     if config.resume and run_folder.holds_run(out := Path(config.out or "")):
-        config = replace(config, keep_rules=config.keep_rules and run_folder.read_config(out)["keep_rules"])
+        config = _as_it_began(config, run_folder.read_config(out))
+    config = _without_test_questions(config)
     with Signals() as signals, lock_folder(config, origin) if is_main_process() else nullcontext() as locked:
         if config.resume and config.out and run_folder.is_finished(Path(config.out), config.iterations):
             print(f"The run in {config.out} has already finished. To extend it, add --iterations NEW_TOTAL.")
@@ -71,8 +78,35 @@ def train(
         return run_pipeline(environments, advantage, loss, engine, locked, signals, train_another)
 
 
+def _identities(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Identify the functions that the settings do not, so that the report pools runs only if these are the same too."""
+    identities = {}
+    for name, value in arguments.items():
+        listed = value if isinstance(value, list | tuple) else [value]
+        if functions := [one for one in listed if callable(one)]:
+            identities[name] = ", ".join(map(identity_of, functions))
+    return identities
+
+
+def _as_it_began(config: TrainConfig, stored: Mapping[str, Any]) -> TrainConfig:
+    """Give a run that Python resumes the settings by which it keeps the behaviour of its format."""
+    split = {name: value for name, value in stored["env_kwargs"].items() if name == "format_1_split"}
+    return replace(config, keep_rules=config.keep_rules and stored["keep_rules"], env_kwargs=config.env_kwargs | split)
+
+
+def _without_test_questions(config: TrainConfig) -> TrainConfig:
+    """Tell the training set of a separate test file, so that it trains on all rows but those that the file asks too."""
+    is_read_otherwise = config.eval_env_kwargs.keys() & {"config", "revision", "prompt_column"}
+    if not config.has_test_file or is_read_otherwise or config.env_kwargs.get("format_1_split"):
+        return config
+    return replace(config, env_kwargs=config.env_kwargs | {"test_data": config.eval_env_kwargs["data"]})
+
+
 def load(source: str | os.PathLike[str], *, device: str = "auto", trust_remote_code: bool = False) -> "Agent":
-    """Load the agent of a run folder, of one of its checkpoints, or of a folder from `tjpo export`."""
+    """Load the agent of a run folder, of one of its checkpoints, or of a folder from `tjpo export`.
+
+    The folder's own code, and any that it names but for your own modules, runs only with `trust_remote_code`.
+    """
     from tjpo_gym.agents.agent import load_agent
 
     return load_agent(str(Path(source).expanduser()), device=device, trust_remote_code=trust_remote_code)

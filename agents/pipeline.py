@@ -26,6 +26,7 @@ from tjpo_gym.agents.run.resources import require_resources
 from tjpo_gym.agents.run.run import Evaluation, Run
 from tjpo_gym.agents.run.run_folder import atomically
 from tjpo_gym.agents.run.samplers import Samplers
+from tjpo_gym.agents.run.sharing import shareable
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.agents.sampling.engine import Engine
@@ -75,6 +76,7 @@ def run_pipeline(
     samplers = Samplers(policy, parallel, engine, folder / run_folder.ENGINE_WEIGHTS)
 
     def evaluate_policy() -> Evaluation:
+        environments.trainer_state.global_step = run.progress.iterations or 0
         with samplers.sampler(eval_decoding(config)) as sampler:
             return evaluate(sampler, config, environments, parallel)
 
@@ -88,6 +90,8 @@ def run_pipeline(
         if locked:
             checkpoints.warn_of_changes(run.progress.fingerprints, fingerprints)
         run.progress.fingerprints, earlier = fingerprints, run.progress.evaluations
+        if environments.demonstrations_left_out:
+            earlier["warm_start_left_out"] = environments.demonstrations_left_out
         if targets:
             if config.eval_before and config.model and not saved:
                 earlier["before_warm_start"], _ = evaluate_policy()
@@ -111,10 +115,10 @@ def run_pipeline(
         figures, groups = run.last_evaluation or evaluate_policy()
 
     if locked:
-        summary = {"method": locked.origin["method"], "model": str(folder / run_folder.MODEL)}
+        summary = {"method": locked.origin["method"], "model": shareable(folder / run_folder.MODEL, "model")}
         summary |= conditions(config, environments, groups) | figures
         summary |= ({} if config.iterations else {"before_rl": figures}) | earlier
-        write_evaluation(folder, summary, groups, environments.sketch)
+        write_evaluation(folder, summary, groups, environments.sketch, secrets=run_folder.secrets_of(config))
         locked.finish()
     parallel.barrier()
     return folder

@@ -1,6 +1,8 @@
 """Plays one task several times, keeps off what the caller names, and ranks the solutions."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any, SupportsFloat
@@ -14,6 +16,7 @@ from tjpo_gym.contract.replies import Parsed
 from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Episode, Info, Policy, Reply, Turn
+from tjpo_gym.rollout.scoring import TRANSCRIPT
 from tjpo_gym.routes import commands_of, erase_loops
 
 _MOST_REDRAWS = 16
@@ -33,7 +36,7 @@ class Borrowed(gymnasium.Wrapper):
         self._texts = [text.casefold() for text in texts]
 
     def allows(self, command: Any) -> bool:
-        return not any(text in str(command).casefold() for text in self._texts)
+        return not any(text in said.casefold() for said in _readings(command) for text in self._texts)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, self._info = self.env.reset(seed=seed, options=options)
@@ -41,7 +44,7 @@ class Borrowed(gymnasium.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         if not self.allows(action):
-            return "", 0.0, False, True, self._info | {"is_success": False, "action_valid": False}
+            return "", 0.0, False, True, self._info | {"is_success": False, "action_valid": False, TRANSCRIPT: None}
         observation, reward, terminated, truncated, self._info = self.env.step(action)
         return observation, reward, terminated, truncated, self._filtered(self._info)
 
@@ -52,6 +55,22 @@ class Borrowed(gymnasium.Wrapper):
         # Where none is left, the list stays whole, and the next step loses.
         allowed = tuple(filter(self.allows, listed_actions(info)))
         return info | {"admissible_actions": allowed} if allowed else info
+
+
+def _readings(command: Any) -> Iterator[str]:
+    """Yield a command's text and, where that is JSON, each name and value in it as the environment would get it."""
+    waiting = [command]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list):
+            waiting += value
+        else:
+            yield str(value)
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+                with suppress(ValueError, RecursionError):
+                    waiting.append(json.loads(value))
 
 
 def redrawing(policy: Policy, parse: Callable[[str], Parsed], allows: Callable[[str], bool]) -> Policy:

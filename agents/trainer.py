@@ -11,6 +11,7 @@ a flag of `tjpo train`. `pipeline.py` loads the model, runs the warm start, call
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import torch
@@ -53,6 +54,7 @@ Terms = dict[str, Advantages]  # The parts of a group's advantage by name, each 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # One reply's logprobs, old logprobs and advantages, to its losses.
 
 MAX_SAMPLING_ROUNDS = 4
+MAX_TASKS_WITHOUT_REWARD = 256
 MAX_KL = 10.0  # As in verl. Without a cap, one token that has become very unlikely would take over the update.
 MAX_SAMPLER_GAP = 1e-3  # In fp32, sampler and trainer agree on a log-probability far better than this. In bf16, not.
 
@@ -83,18 +85,22 @@ def train_rl(
         for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
             if tuned := run.progress.tuned:  # Under `max_success_drop`, the weight moves after each iteration.
                 config = replace(config, diversity_weight=tuned.weight)
-            groups: list[Group] = []
+            runner.trainer_state.global_step = iteration
+            played: list[Group] = []
+            groups: list[Group] = []  # Those with an episode that did not fail and has a reward.
             terms: list[Terms] = []
-            played = 0
             with run.sampler(policy.decoding) as sampler:
-                for _ in range(MAX_SAMPLING_ROUNDS if config.dynamic_sampling else 1):
+                for rounds in count(1):
                     # Dynamic sampling plays a new task for each group in which no term, the credit included, teaches.
-                    if wanted := config.groups - sum(has_advantage(*parts.values()) for parts in terms):
-                        with run.phase("rollout"):
-                            tasks = [derive_seed("training", config.seed, iteration, played + i) for i in range(wanted)]
-                            groups, played = groups + parallel.collect(runner, sampler, tasks), played + wanted
-                        with run.phase("advantage"):
-                            terms += map(terms_of, groups[len(terms) :])
+                    wanted = config.groups - sum(has_advantage(*parts.values()) for parts in terms)
+                    tasks = [derive_seed("training", config.seed, iteration, len(played) + i) for i in range(wanted)]
+                    with run.phase("rollout"):
+                        played += parallel.collect(runner, sampler, tasks)
+                    groups = [group for group in played if group.episodes]
+                    with run.phase("advantage"):
+                        terms += map(terms_of, groups[len(terms) :])
+                    if has_enough(terms, rounds, config):
+                        break
             del sampler  # Its KV caches.
 
             steps = steps_with_advantages(groups, terms, drop_idle=config.dynamic_sampling)
@@ -103,10 +109,20 @@ def train_rl(
                     updates = update_policy(
                         policy, reference, optimizer, steps, iteration, config, parallel, custom_loss
                     )
-                run.log(groups, terms, updates, descriptor, tasks=played)
+                run.log(groups, terms, updates, descriptor, played)
                 if tuned and config.max_success_drop:
                     success, baseline = outcomes(groups)["success"], run.progress.baseline_success[: config.iterations]
                     run.progress.tuned = tuned.after(success, baseline, iteration, allowed=config.max_success_drop)
+
+
+def has_enough(terms: Sequence[Terms], rounds: int, config: TrainConfig) -> bool:
+    """Say whether an iteration has its groups, after so many rounds of playing."""
+    if not terms:  # Every reward so far was None.
+        if rounds * config.groups >= MAX_TASKS_WITHOUT_REWARD:
+            raise InputError(f"the reward functions gave None for all of {rounds * config.groups} tasks in a row.")
+        return False
+    is_full = sum(has_advantage(*parts.values()) for parts in terms) == config.groups
+    return is_full or not config.dynamic_sampling or rounds >= MAX_SAMPLING_ROUNDS
 
 
 def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -> Terms:
@@ -116,7 +132,8 @@ def advantage_terms(group: Group, descriptor: Descriptor, config: TrainConfig) -
     # alone, since if it were discounted into earlier steps, it would rank bad replies by their position.
     penalties = [[step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
     rewards = [[step.reward + step.info.get("action_penalty", 0.0) for step in episode.steps] for episode in episodes]
-    if not any(step.command for episode in episodes for step in episode.steps):  # No reply parsed, so none is better.
+    # If no reply parsed and no reward function read them, none is better.
+    if not any(step.command or "reward_by_function" in step.info for episode in episodes for step in episode.steps):
         rewards = penalties = [[0.0] * len(episode.steps) for episode in episodes]
 
     # 1. GRPO: the episode's total reward, normalised within the group.

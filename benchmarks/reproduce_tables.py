@@ -84,8 +84,10 @@ def _ratios(suite: Suite, pools: Sequence[Pool], baseline: Pool) -> str:
 def _cell(estimate: Estimate | None, digits: int = 3, *, interval: bool = True) -> str:
     if estimate is None:
         return "-"
-    bounds = interval and estimate.interval
-    return f"{estimate.mean:.{digits}f}" + (f" ± {(bounds[1] - bounds[0]) / 2:.{digits}f}" if bounds else "")
+    if not interval or not estimate.interval:
+        return f"{estimate.mean:.{digits}f}"
+    margin = estimate.margin or (estimate.interval[1] - estimate.interval[0]) / 2
+    return f"{estimate.mean:.{digits}f} ± {margin:.{digits}f}"
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

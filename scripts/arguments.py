@@ -47,7 +47,9 @@ def normalized(arguments: Sequence[str], options: type) -> list[str]:
             raise InputError(f"{flag} is given twice; put all of its values after one, as in {flag} a=1 b=2.")
     for name in ("reward", "tools"):
         if flags_in(arguments).count(name) > 1:
-            raise InputError(f"--{name} is given twice; put the functions in a list, and name that as module:LIST.")
+            raise InputError(
+                f"--{name} is given twice; name all functions after one, or a list of them as module:LIST."
+            )
     switches = [name.replace("_", "-") for name, hint in get_type_hints(options).items() if hint is bool]
     result, pending = [], list(arguments)
     while pending:
@@ -58,6 +60,11 @@ def normalized(arguments: Sequence[str], options: type) -> list[str]:
             require_choice(flag, value.lower(), ("true", "false"))
             word = f"--{name}" if value.lower() == "true" else f"--no-{name}"
         result.append(word)
+        if word in ("--reward", "--tools") and pending:  # Several names are one value, as in Python.
+            names = [pending.pop(0)]
+            while pending and not pending[0].startswith("-"):
+                names.append(pending.pop(0))
+            result.append(",".join(names))
     return result
 
 

@@ -21,6 +21,8 @@ from tjpo_gym.text import printable
 class Options(EnvOptions):
     """Each failure comes with its fix, and makes the exit status 1."""
 
+    call_tools: bool = False
+    """Also call the tools, with random arguments. Without this, none runs, unless they are `simulated_tools`."""
     model: str | None = None
     """Also show this model's exact first prompt under the `llm` preset, and the share of its replies that parse."""
     context: Literal["prompt", "messages", "auto"] = "auto"
@@ -41,7 +43,8 @@ def main(arguments: Sequence[str]) -> int:
 
     failures = 0
     try:
-        for level, text, fix in check(partial(make_by_id, options.env, options.env_kwargs), options.descriptor):
+        make_env = partial(make_by_id, options.env, options.env_kwargs)
+        for level, text, fix in check(make_env, options.descriptor, call_tools=options.call_tools):
             print(printable(f"{level:5} {text}" + (f"\n      Fix: {fix}." if fix else "")), flush=True)
             failures += level == "FAIL"
     except InputError:
@@ -53,7 +56,8 @@ def main(arguments: Sequence[str]) -> int:
     if options.model and not failures:
         from tjpo_gym.agents.evaluation import try_model
 
-        config = replace(PRESETS["llm"][1], precision="fp32", **vars(options))
+        settings = {name: value for name, value in vars(options).items() if name != "call_tools"}
+        config = replace(PRESETS["llm"][1], precision="fp32", **settings)
         prompt, replies = try_model(config)
         unread = [step.reply for step in replies if not step.command]
         print(printable(f"\nThe first prompt, as {options.model} reads it:\n{indent(prompt, '    ')}\n"))

@@ -8,8 +8,11 @@ from typing import Any, Literal
 import tyro
 
 from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.config import DATASET_ENV
 from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.sharing import shareable
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
+from tjpo_gym.agents.run.trust import require_trust
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import REGISTRY, normalized, with_line_breaks
 from tjpo_gym.scripts.presets import PRESETS
@@ -58,7 +61,7 @@ class Options:
     precision: Literal["fp32", "bf16"] | None = None
     """Of the model's arithmetic."""
     trust_remote_code: bool = False
-    """Run the model's own Python code."""
+    """Run the model's own Python code, and any that the folder names."""
     workers: int | None = None
     """Processes for the environments."""
     worker_timeout: float | None = None
@@ -93,21 +96,25 @@ def main(arguments: Sequence[str]) -> None:
     options = tyro.cli(Options, prog="tjpo eval", args=normalized(arguments, Options), registry=REGISTRY)
     _check_available(options.out, options.overwrite)
     name, training = run_folder.locate_model(options.player)
-    config = _settings(options, training)
 
     # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
     from tjpo_gym.agents import evaluation
     from tjpo_gym.agents.environments import Environments
     from tjpo_gym.scripts.summary import finish
 
-    environments = Environments(config, None, None, intervention=options.intervention)
+    config = _settings(options, training)
+    if training and not options.trust_remote_code:
+        require_trust(run_folder.folder_of(options.player), vars(config), typed=arguments)
+    environments = Environments(config, None, None, intervention=options.intervention, is_evaluation=True)
     if training and training.get("made_env_in_python"):
         environments.held_out = False  # Nothing says which tasks that environment trained on.
     figures, groups = evaluation.evaluate_by_name(name, config, environments)
-    about = {"method": training["method"] if training else name, "model": name, "training": training}
+    model = shareable(name, "model")
+    about = {"method": training["method"] if training else model, "model": model}
+    about["training"] = training and run_folder.shareable_settings(training)
     about |= evaluation.conditions(config, environments, groups)
     folder = run_folder.make_folder(options.out)
-    write_evaluation(folder, about | figures, groups, environments.sketch)
+    write_evaluation(folder, about | figures, groups, environments.sketch, secrets=run_folder.secrets_of(config))
     finish(folder)
 
 
@@ -125,6 +132,8 @@ def _check_available(folder: Path | None, overwrite: bool) -> None:
 
 
 def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
+    from tjpo_gym.agents.environments import with_arguments
+
     if options.preset:
         require_choice("the preset", options.preset, PRESETS)
         base = PRESETS[options.preset][1]
@@ -157,4 +166,7 @@ def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
     # Unless the run was trained on it, the arguments may be ones that the environment cannot be made without.
     is_known = training and training["env"] == base.env and not training.get("made_env_in_python")
     shared = base.env_kwargs | {name: value for name, value in given.items() if name != "split" and not is_known}
-    return replace(base, env_kwargs=shared, eval_env_kwargs=base.eval_env_kwargs | given, diversity_weight=0, **changes)
+    if base.env == DATASET_ENV and not is_known and "split" not in given:  # No training has taken a part of the rows.
+        given = {"split": "test", "test_data": given.get("data")} | given
+        shared["split"] = "all"
+    return with_arguments(replace(base, env_kwargs=shared, diversity_weight=0, **changes), given)

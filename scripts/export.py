@@ -15,7 +15,7 @@ from tjpo_gym.text import printable
 
 @dataclass(frozen=True)
 class Options:
-    """An adapter is merged in. The card's example comes from playing the environment of the run's evaluation."""
+    """An adapter is merged in. The card's example has the rules and tools of the run's environment, and no task."""
 
     run: tyro.conf.Positional[str]
     """A run folder or one of its checkpoints."""
@@ -26,7 +26,7 @@ class Options:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment to add or change."""
     trust_remote_code: bool = False
-    """Run the model's own Python code."""
+    """Run the model's own Python code, and any that the folder names."""
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from traceback import format_exception
 
+from tjpo_gym.agents.run.sharing import without_secrets
 from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
 from tjpo_gym.scripts import check, evaluate, export, play, report, solve, train
 from tjpo_gym.text import printable
@@ -25,7 +26,6 @@ _USAGE_ERROR, _SIGNALLED = 2, 128
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    sys.path.append("")  # So that `--env module:Name-v0` finds a module in the current folder.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it holds few characters.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             require_choice("the command", name, _SUBCOMMANDS)
             return _SUBCOMMANDS[name].main(rest) or 0
     except (InputError, NotFiniteError, WorkerError) as error:
-        print(printable(f"tjpo: {error}"), file=sys.stderr)
+        print(printable(without_secrets(f"tjpo: {error}")), file=sys.stderr)
         return _USAGE_ERROR
     except KeyboardInterrupt as stop:
         print("tjpo: interrupted.", *getattr(stop, "__notes__", ()), file=sys.stderr)

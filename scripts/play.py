@@ -6,12 +6,12 @@ from functools import partial
 
 import tyro
 
-from tjpo_gym.contract.conventions import is_success, listed_actions, optional_attribute, require_task
+from tjpo_gym.contract.conventions import StepLimit, is_success, listed_actions, optional_attribute, require_task
 from tjpo_gym.contract.descriptor_names import find_descriptors, own_descriptors
 from tjpo_gym.contract.registry import make_by_id
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import require_integer
-from tjpo_gym.probing.probe import limited, random_groups
+from tjpo_gym.probing.probe import random_groups
 from tjpo_gym.records import Info
 from tjpo_gym.scripts.arguments import REGISTRY, EnvOptions, normalized
 from tjpo_gym.text import printable
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     make_env = partial(make_by_id, options.env, options.env_kwargs)
     with make_env() as bare:
         _, descriptors = find_descriptors(own_descriptors(bare), partial(random_groups, make_env), options.descriptor)
-        env = DescriptorFeatures(limited(bare), descriptors)
+        env = DescriptorFeatures(StepLimit(bare), descriptors)
         observation, info = env.reset(
             seed=options.seed, options={"task_id": options.task_id} if options.task_id else None
         )

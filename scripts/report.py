@@ -25,5 +25,5 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("name at least one folder, as in `tjpo report runs/first runs/second`.")
     from tjpo_gym.scripts.page.build import write_report  # Late, as --help should not wait for matplotlib.
 
-    write_report(options.runs, options.out)
+    write_report(options.runs, options.out.resolve() if options.out.is_symlink() else options.out)
     print(f"Saved {options.out}")

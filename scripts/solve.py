@@ -43,7 +43,7 @@ class Options:
     device: str = "auto"
     """Such as cpu or cuda. By default, the best one present."""
     trust_remote_code: bool = False
-    """Run the model's own Python code."""
+    """Run the model's own Python code, and any that the folder names."""
 
 
 def main(arguments: Sequence[str]) -> int:

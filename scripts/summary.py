@@ -12,6 +12,7 @@ from tjpo_gym.metrics import largest_axes
 from tjpo_gym.records import Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page.build import write_report
+from tjpo_gym.scripts.page.results import LEFT_OUT, reward_means
 from tjpo_gym.text import printable
 
 
@@ -32,6 +33,16 @@ def _figures(evaluation: dict[str, Any]) -> Iterator[str]:
     yield f"  success {evaluation['success']:.3f} (95% interval {low:.3f} to {high:.3f})" + "".join(
         f"; {when} {evaluation[key]['success']:.3f}" for key, when in earlier.items() if key in evaluation
     )
+    yield f"  mean return {evaluation['mean_return']:.3f}" + "".join(
+        f"; {when} {evaluation[key]['mean_return']:.3f}"
+        for key, when in earlier.items()
+        if "mean_return" in evaluation.get(key, ())
+    )
+    if means := reward_means(evaluation):
+        yield "  rewards: " + ", ".join(f"{name} {mean:.3f}" for name, mean in means.items())
+    for key, cause in LEFT_OUT.items():
+        if evaluation.get(key):
+            yield f"  {evaluation[key]:.1%} of the episodes were {cause}, and are in no figure"
     tries, passed = list(evaluation["pass_at_k"].items())[-1]
     length, invalid = evaluation["mean_length"], evaluation["invalid_rate"]
     yield f"  pass@{tries} {passed:.3f}; {length:.1f} steps on average, {invalid:.1%} of them invalid"

@@ -13,6 +13,7 @@ from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.config import SECTIONS
 from tjpo_gym.agents.launch import is_main_process
 from tjpo_gym.agents.run import run_folder
+from tjpo_gym.agents.run.trust import require_trust
 from tjpo_gym.errors import InputError, require_choice
 from tjpo_gym.scripts.arguments import DICT_FLAGS, REGISTRY, flags_in, normalized, with_line_breaks
 from tjpo_gym.scripts.presets import PRESETS, adjustments
@@ -57,6 +58,8 @@ def parse(arguments: Sequence[str]) -> TrainConfig:
     settings |= {"preset": name} | {key: settings[key] and with_line_breaks(settings[key]) for key in _TEXTS}
     if settings["prompt"] and settings["context"] == "messages" and "context" not in flags_in(arguments):
         settings["context"] = "prompt"
+    if settings["dataset"] and "reply_format" not in flags_in(arguments):  # Its reward reads the whole reply.
+        settings["reply_format"] = "auto"
     typed = {flag.removeprefix("no_") for flag in flags_in(arguments)}
     settings |= {key: value for key, value in adjustments(arguments[0], settings).items() if key not in typed}
     return TrainConfig(**settings | _for_the_environment(settings, PRESETS[arguments[0]][1], flags_in(arguments)))
@@ -78,7 +81,10 @@ def _resumed(folder: Path, preset: str | None, flags: Sequence[str]) -> TrainCon
         settings[key] = with_line_breaks(settings[key])
     settings |= {key: getattr(stored, key) | settings[key] for key in DICT_FLAGS}
     settings["preset"] = preset or stored.preset
-    return TrainConfig(**settings)
+    config = TrainConfig(**settings)
+    if not config.trust_remote_code:
+        require_trust(folder, vars(config), typed=flags)
+    return config
 
 
 def _for_the_environment(settings: dict[str, Any], preset: TrainConfig, typed: Sequence[str]) -> dict[str, Any]:

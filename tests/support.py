@@ -1,12 +1,15 @@
 """Small environments and records that several test files use."""
 
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
 from gymnasium.wrappers import TimeLimit
 
-from tjpo_gym import Episode, Step
+from tjpo_gym import Episode, Group, Step
+from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.envs.sokoban.drawing import level_from_id
 from tjpo_gym.envs.sokoban.levels import split_of
 from tjpo_gym.scripts.main import main
@@ -65,6 +68,11 @@ def play(board, commands):
     return Episode(board, observation, info, tuple(steps), bool(steps) and steps[-1].info["is_success"])
 
 
+def group_of(task_id, plays):
+    """Episodes on the board with three ways, under another id."""
+    return Group(task_id, [replace(play(THREE_WAYS, commands), task_id=task_id) for commands in plays])
+
+
 def tjpo(arguments):
     """Runs the command in this process, and returns its exit status."""
     try:
@@ -80,3 +88,21 @@ def chatty(model, pretrained_name):
     folder = Path(shutil.copytree(model, "chatty"))
     (folder / "chat_template.jinja").write_text(AutoTokenizer.from_pretrained(pretrained_name).chat_template)
     return str(folder)
+
+
+def quick_run(**settings):
+    """Train a very small model for no time, in the folder `run`. The functions that `train` takes are passed on."""
+    own = {name: settings.pop(name) for name in ("advantage", "loss", "make_env", "engine") if name in settings}
+    small = {"iterations": 0, "groups": 2, "group_size": 4, "eval_tasks": 2, "eval_rollouts": 2, "eval_before": False}
+    small |= {"tiny_layers": 1, "tiny_width": 16, "warm_start_tasks": 8, "max_reply_tokens": 4, "out": Path("run")}
+    return train(TrainConfig(**small | settings), **own)
+
+
+def figures_in(folder):
+    return json.loads(Path(folder, "eval.json").read_bytes())
+
+
+def files_with(text, folder):
+    return sorted(
+        path.name for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()
+    )

@@ -34,8 +34,8 @@ def test_a_layer_imports_none_that_builds_on_it(layer):
 # Each may import only from those on earlier lines of its folder, or on its own line if they are plain modules.
 ORDERS = {
     "tjpo_gym": [
-        "records errors files hashing spaces text",
-        "contract.conventions contract.replies",
+        "records errors chats files hashing spaces text",
+        "contract.conventions contract.imports contract.replies",
         "descriptors templates routes diversity advantages metrics tuning",
         "contract",
         "rollout",
@@ -49,7 +49,7 @@ ORDERS = {
         "policy",
         "optim",
         "run",
-        "environments solving agent export demonstrations warm_start evaluation",
+        "environments leaks solving agent export demonstrations warm_start evaluation",
     ],
 }
 ORDERS["agents"] += ["trainer", "pipeline", "launch"]

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from support import THREE_WAYS, play
+from support import THREE_WAYS, group_of, play
 from tjpo_gym import Group
 from tjpo_gym.envs.sokoban.descriptors import Direction
 from tjpo_gym.metrics import summarize
@@ -13,8 +13,7 @@ LOW, HIGH, BUMP, LOST = "left left up up", "up left left up", "down left left up
 
 
 def summary(*tasks):
-    groups = [Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in task]) for task in tasks]
-    return summarize(groups, {"direction": Direction()})
+    return summarize(list(map(group_of, map(str, range(len(tasks))), tasks)), {"direction": Direction()})
 
 
 def test_figures_by_hand():
@@ -64,7 +63,7 @@ def test_a_category_has_the_figures_of_its_own_tasks():
         "solution_length"
     ]
     found = [(value, part["tasks"], part["success"], part["distinct_routes"]) for value, part in parts.items()]
-    assert found == [("1", 1, 0.5, None), ("4", 2, 0.5, 2)]
+    assert found == [("1", 1, 0.5, None), ("4", 1, 0.5, 2)]  # The board with three ways is one task.
 
 
 def test_each_solved_task_counts_once_in_a_descriptors_mean():

@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import tjpo
+import desk
+from support import files_with, tjpo
 from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.run.monitor import read_metrics
 from tjpo_gym.agents.run.run_folder import FORMAT_VERSION, as_train_config, read_config
@@ -69,3 +70,25 @@ def test_a_run_from_before_keep_rules_keeps_its_prompts_also_when_python_resumes
     assert (TrainConfig().keep_rules, config.keep_rules) == (True, False)
     train(replace(config, keep_rules=True, out=Path("run"), resume=True, iterations=4))
     assert (len(read_metrics(Path("run"))), read_config(Path("run"))["keep_rules"]) == (4, False)
+
+
+@pytest.mark.parametrize("stored", ["1-dataset"], indirect=True)
+def test_a_dataset_of_the_first_format_keeps_its_sides_and_its_rows_and_loses_its_password(stored):
+    rows = json.loads((stored / "config.json").read_bytes())["env_kwargs"]["data"]
+    tested = [json.loads(line)["task_id"] for line in (stored / "episodes.jsonl").read_bytes().splitlines()]
+    questions = {f"row {number}": row["prompt"][-1]["content"] for number, row in enumerate(rows, start=1)}
+    trained = {question for task, question in questions.items() if task not in tested}
+    clean = [task for task in tested if questions[task] not in trained]
+    assert 0 < len(clean) < len(tested)
+
+    for total in (2, 3):
+        assert tjpo(f"train --resume --out run --iterations {total}") == 0
+    assert [tjpo("eval run --out again"), tjpo("export run --out export")] == [0, 0]
+    assert [json.loads(line)["task_id"] for line in Path("again/episodes.jsonl").read_bytes().splitlines()] == clean
+    assert read_config(Path("run"))["env_kwargs"]["data"] == rows
+    assert (files_with("PRIVATE-", "."), files_with("MADE-UP", ".")) == ([".private.json"], [])
+
+    config = as_train_config(read_config(Path("run")))
+    arguments = {"data": rows, "reward": desk.by_length}
+    train(replace(config, env_kwargs=arguments, out=Path("run"), resume=True, iterations=4))
+    assert figures("run")["tasks"] == len(clean)

@@ -1,31 +1,155 @@
-"""Reads the text files of rows that users bring."""
+"""Reads the text files of rows that users bring: JSON, JSON lines, CSV and TSV. No value changes its type."""
 
+import csv
+import gzip
 import json
 import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
 from tjpo_gym.errors import InputError
 
+TEXT_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+MAX_ROW_CHARACTERS = 10_000_000
+MAX_NESTING = 64
+
+_TOO_LONG = f"a row may have {MAX_ROW_CHARACTERS:,} characters, and this one has more"
+_TOO_DEEP = f"a row may be nested {MAX_NESTING} deep, and this one is deeper"
 _NO_SPACE = re.compile(r"\S")
+_NO_HEADER = re.compile(r"[\s,;]*|sep=.\s*")  # An empty row, or Excel's note of the separator.
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it in that encoding.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+def ending_of(name: str | Path) -> str:
+    """Return the ending that names a file's format, which is the one before any `.gz`."""
+    return Path(str(name).lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path) -> list[Any]:
+    """Read a table or JSON values, as the file's ending says."""
+    return _read_table(path) if ending_of(path) in (".csv", ".tsv") else read_json_lines(path)
 
 
 def read_json_lines(path: Path) -> list[Any]:
     """Read a file of JSON values, one after another or in an array."""
-    text, rows, at = read_text(path), [], 0
+    text = "".join(_lines(path))
+    decoder = json.JSONDecoder(object_pairs_hook=_object_of)
+    rows: list[Any] = []
+    end = 0
+    while start := _NO_SPACE.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from None
+        except (ValueError, RecursionError) as error:
+            line = text.count("\n", 0, start.start()) + 1
+            cause = _TOO_DEEP if isinstance(error, RecursionError) else error
+            raise InputError(f"{path}, line {line}: {cause}.") from None
+        rows += value if isinstance(value, list) else [value]
+    return within_limits(rows, str(path))
+
+
+def within_limits(rows: Iterable[Any], source: str) -> list[Any]:
+    """List the rows, and refuse one that is too long or too deep."""
+    checked: list[Any] = []
+    for row in rows:
+        try:
+            _room_after(row, MAX_ROW_CHARACTERS, MAX_NESTING)
+        except ValueError as error:
+            raise InputError(f"{source}, row {len(checked) + 1}: {error}.") from None
+        checked.append(row)
+    return checked
+
+
+def _room_after(value: Any, room: int, depth: int) -> int:
+    """Take a value's size off `room`. Anything but text counts as one character."""
+    if isinstance(value, str | bytes):
+        room -= len(value)
+    elif isinstance(value, list | tuple | Mapping):
+        if not depth:
+            raise ValueError(_TOO_DEEP)
+        for part in value.values() if isinstance(value, Mapping) else value:
+            room = _room_after(part, room - 1, depth - 1)
+    if room < 0:
+        raise ValueError(_TOO_LONG)
+    return room
+
+
+def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError(f"the key {_repeated(name for name, _ in pairs)!r} stands twice in one object; remove one")
+    return found
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """Yield a text file's lines. One that is too long is refused before all of it has been read."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    limit = -1 if ending_of(path) == ".json" else MAX_ROW_CHARACTERS + 1  # An array may have all rows on one line.
     try:
-        while start := _NO_SPACE.search(text, at):
-            value, at = json.JSONDecoder().raw_decode(text, start.start())
-            rows += value if isinstance(value, list) else [value]
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from None
-    return rows
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(partial(file.readline, limit), ""), start=1):
+                if len(line) == limit:
+                    raise InputError(f"{path}, line {number}: {_TOO_LONG}.")
+                yield line
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it in that encoding.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _read_table(path: Path) -> list[dict[str, str]]:
+    records = _records(path)
+    header = [name.strip() for name in next(records, (0, []))[1]]
+    if twice := _repeated(filter(None, header)):
+        raise InputError(f"{path} has two columns named {twice!r}; rename one.")
+    rows = []
+    for line, cells in records:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line} has {len(cells)} cells, and the header {header!r:.200} has {len(header)}. "
+                "The header must be the first line, and a text that has the separator needs quotes."
+            )
+        row = {}
+        for number, (name, cell) in enumerate(zip(header, cells, strict=False), start=1):
+            if name or cell:  # A spreadsheet saves empty columns, and pandas an index with no name.
+                row[name or f"column {number}"] = cell
+        rows.append(row)
+    return within_limits(rows, str(path))
+
+
+def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield the cells of each record that is not empty, with the line on which it starts."""
+    with closing(_lines(path)) as lines:  # type: ignore[type-var]
+        numbered = dropwhile(lambda item: _NO_HEADER.fullmatch(item[1]), enumerate(lines, start=1))
+        first, header = next(numbered, (1, ""))
+        reader = csv.reader(chain([header], lines), strict=True, **_dialect_of(header, ending_of(path)))
+        start = first
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield start, cells
+                start = first + reader.line_num
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, line {start}: a cell starts with a quote, and does not end with one ({error}). "
+                'Put such a cell in quotes, and write each quote inside it twice, as in """5 inches".'
+            ) from None
+
+
+def _dialect_of(header: str, ending: str) -> dict[str, Any]:
+    """Ask for the separator on the header alone, which has no prose that could hold another."""
+    with suppress(csv.Error):  # A header of one column has none.
+        dialect = csv.Sniffer().sniff(header[:10_000], delimiters=",;\t")
+        return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
+    return {"delimiter": "\t" if ending == ".tsv" else ","}

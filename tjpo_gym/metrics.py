@@ -1,18 +1,20 @@
 """Success and diversity of played groups."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import comb
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
 from tjpo_gym.advantages import grpo
+from tjpo_gym.contract.conventions import identity_of_task
 from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.diversity import Determinantal, Pairwise
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Episode, Group
+from tjpo_gym.records import Episode, Group, Info
 from tjpo_gym.routes import commands_of, erase_loops
 
 __all__ = ["summarize"]
@@ -26,8 +28,10 @@ def summarize(
     groups: Sequence[Group], descriptors: Mapping[str, Descriptor], *, categories: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Compute an evaluation's figures: overall, and by the value of each of the `categories` in the first `info`."""
+    groups = [group for group in groups if group.episodes]
     tasks = [_Task(group, descriptors) for group in groups]
     figures = _figures(tasks, descriptors)
+    figures |= reward_metrics(groups)
     for category in categories:
         parts = defaultdict(list)
         for task in tasks:
@@ -73,6 +77,7 @@ class _Task:
 
     def __init__(self, group: Group, descriptors: Mapping[str, Descriptor]) -> None:
         self.group, self.successes = group, [episode for episode in group.episodes if episode.success]
+        self.identity = identity_of_task(group.episodes[0])
         routes = [erase_loops(episode) for episode in self.successes]
         self.distinct_routes = len(set(map(commands_of, routes)))
         self.points = {name: describe_all(name, one, self.successes) for name, one in descriptors.items()}
@@ -99,15 +104,19 @@ def _figures(tasks: Sequence[_Task], descriptors: Iterable[str]) -> dict[str, An
     tries = sorted({rollouts, *(2**power for power in range(rollouts.bit_length()))})
     scores = {name: {kind: [task.scores[name][kind] for task in solved] for kind in SCORES} for name in descriptors}
     return {
-        "tasks": len(groups),
+        "tasks": len({task.identity for task in tasks}),
         "episodes": sum(len(group.episodes) for group in groups),
         **outcomes(groups),
-        "success_ci": _bootstrap_interval([task.pass_at(1) for task in tasks]),
+        "success_ci": _bootstrap_interval(tasks, [[float(one.success) for one in group.episodes] for group in groups]),
         "pass_at_k": {str(count): fmean(task.pass_at(count) for task in tasks) for count in tries},
-        "diversity_tasks": len(solved),
+        "diversity_tasks": len({task.identity for task in solved}),
         "distinct_routes": mean_or_none(task.distinct_routes for task in solved),
         "diversity": {name: {kind: mean_or_none(scores[name][kind]) for kind in SCORES} for name in scores},
-        "pairwise_ci": {name: _bootstrap_interval(scores[name]["pairwise"]) for name in scores if solved},
+        "pairwise_ci": {
+            name: _bootstrap_interval(solved, [[score] for score in scores[name]["pairwise"]])
+            for name in scores
+            if solved
+        },
     }
 
 
@@ -119,6 +128,31 @@ def outcomes(groups: Sequence[Group]) -> dict[str, float]:
         "mean_length": fmean(len(episode.steps) for episode in episodes),
         "invalid_rate": fmean(not step.valid for episode in episodes for step in episode.steps),
     }
+
+
+def left_out(groups: Sequence[Group], group_size: int) -> dict[str, float]:
+    """Give the shares of the episodes that are in no other metric: the failed ones, and those with no reward."""
+    started = len(groups) * group_size
+    unscored = sum(group.unscored for group in groups)
+    ended = sum(len(group.episodes) for group in groups) + unscored
+    return {"env_error_rate": 1 - ended / started, "unscored_rate": unscored / started}
+
+
+def reward_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
+    """Give each reward function's mean and deviation under TRL's names, and the mean of what the functions logged."""
+    last_infos: list[Info] = [episode.steps[-1].info for group in groups for episode in group.episodes]
+    values: dict[str, list[float]] = defaultdict(list)
+    logged: dict[str, list[float]] = defaultdict(list)
+    for info in last_infos:
+        for name, value in info.get("reward_by_function", {}).items():
+            values[name] += [] if value is None else [value]
+        for name, value in info.get("reward_metrics", {}).items():
+            logged[name] += [value] if math.isfinite(value) else []
+    found = {f"logged/{name}": mean_or_none(given) for name, given in logged.items()}
+    for name, given in values.items():
+        found[f"rewards/{name}/mean"] = mean_or_none(given)
+        found[f"rewards/{name}/std"] = stdev(given) if len(given) > 1 else None
+    return found
 
 
 def total_reward(episode: Episode) -> float:
@@ -144,10 +178,22 @@ def _relative_volume(points: np.ndarray) -> float:
     return float((volume - floor) / (1 - floor))
 
 
-def _bootstrap_interval(task_means: Sequence[float]) -> list[float]:
-    """Give a 95% interval for the mean. Tasks are resampled, since the episodes of one are not independent."""
-    rng, values = np.random.default_rng(0), np.array(task_means)
-    means = [rng.choice(values, len(values)).mean() for _ in range(_BOOTSTRAP_SAMPLES)]
+def _bootstrap_interval(tasks: Sequence[_Task], values: Sequence[Sequence[float]]) -> list[float]:
+    """Give a 95% interval for the mean of all values, of which each group has a list.
+
+    Different tasks are resampled, since the episodes of one are not independent. Where all groups look like one task,
+    its seeds may still hide something, so the groups are resampled. Of a single group, the values are.
+    """
+    by_task: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    for task, own in zip(tasks, values, strict=True):
+        by_task[task.identity] += own
+    units = list(by_task.values()) if len(by_task) > 1 else values
+    if len(units) == 1:
+        units = [[value] for value in units[0]]
+    sums, counts = np.array(list(map(sum, units))), np.array(list(map(len, units)))
+    rng = np.random.default_rng(0)
+    draws = (rng.choice(len(units), len(units)) for _ in range(_BOOTSTRAP_SAMPLES))
+    means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
     return np.quantile(means, [0.025, 0.975]).tolist()
 
 
@@ -155,3 +201,16 @@ def evenly_spaced(tasks: Sequence[Any], most: int) -> list[Any]:
     """Take at most so many tasks from all over a list, which may be sorted by the kind of task."""
     count = min(most, len(tasks))
     return [tasks[index * len(tasks) // count] for index in range(count)]
+
+
+def evenly_spaced_by_kind(kinds: Mapping[Any, str], most: int) -> list[Any]:
+    """Take so many tasks, with each kind in its share of them. Every kind is kept, even if that takes more."""
+    by_kind = defaultdict(list)
+    for task, kind in kinds.items():
+        by_kind[kind].append(task)
+    counts = dict.fromkeys(by_kind, 1)
+    for _ in range(min(most, len(kinds)) - len(counts)):
+        furthest_behind = max(counts, key=lambda kind: len(by_kind[kind]) / (counts[kind] + 0.5))
+        counts[furthest_behind] += 1
+    chosen = {task for kind, tasks in by_kind.items() for task in evenly_spaced(tasks, counts[kind])}
+    return [task for task in kinds if task in chosen]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,10 +49,11 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Several attempts at the same task."""
+    """Several attempts at the same task. `unscored` more were played, and left out because their reward was None."""
 
     task_id: str
     episodes: Sequence[Episode]
+    unscored: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +67,11 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """A policy's action, and anything that it wants kept with the step."""
+    """A policy's action, and anything that it wants kept with the step. `tokens` are the ids that it sampled."""
 
     text: str
     extra: Any = None
+    tokens: Sequence[int] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,28 @@ class InterventionCase:
     request: str  # A sentence that asks the agent to do without it.
     commands: frozenset[str]  # Those that take it. A tool's name stands for all calls to it.
     plan: tuple[str, ...]  # Commands that win without them.
+
+
+class Unscored(NamedTuple):
+    """An episode that waits for its reward: the environment's own account of it, and each step's sampled tokens."""
+
+    transcript: Any
+    tokens: Sequence[Sequence[int] | None]
+
+
+class Score(NamedTuple):
+    """An episode's reward, and what to add to the `info` of its last step."""
+
+    reward: float
+    info: Info
+
+
+@dataclass
+class TrainerState:
+    """How far training has come, in iterations, under the names by which a reward function reads it in TRL."""
+
+    global_step: int = 0
+    max_steps: int = 1
 
 
 Policy = Callable[[Sequence[Turn]], Sequence[Reply]]

@@ -14,6 +14,8 @@ class Constraint(Intervention):
     nothing. `cases` are by default the environment's `intervention_cases()`.
     """
 
+    reads_rewards = True
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         self._violated = False
         observation, info = super().reset(seed=seed, options=options)

@@ -35,6 +35,8 @@ class DiversityBonus(Recording, RecordConstructorArgs):
     [0.0, 0.0, 0.71]
     """
 
+    reads_rewards = True
+
     def __init__(
         self,
         env: gymnasium.Env,

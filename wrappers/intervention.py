@@ -19,6 +19,10 @@ def is_blocked(action: Any, case: InterventionCase) -> bool:
     return isinstance(action, str) and action.strip() in case.commands
 
 
+def case_id(case: InterventionCase) -> str:
+    return f"{case.task_id} without {case.blocked}"
+
+
 class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gymnasium.Env, *, cases: Sequence[InterventionCase] | None = None) -> None:
         RecordConstructorArgs.__init__(self, cases=cases, _disable_deepcopy=True)
@@ -26,7 +30,7 @@ class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
         if cases is None and not env.has_wrapper_attr("intervention_cases"):
             raise InputError("an intervention needs the environment's intervention_cases(), and this one has none.")
         self.cases = env.get_wrapper_attr("intervention_cases")() if cases is None else cases
-        self._cases = {f"{case.task_id} without {case.blocked}": case for case in self.cases}
+        self._cases = {case_id(case): case for case in self.cases}
         if not self._cases:
             raise InputError("none of these tasks has two ways to solve it, which an intervention needs.")
         self.task_ids = tuple(self._cases)
@@ -47,4 +51,5 @@ class Intervention(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, self._labelled(info)
 
     def _labelled(self, info: Info) -> Info:
-        return info | {"task_id": self._task_id, "blocked": self.case.blocked}
+        labels = {"task_id": self._task_id, "blocked": self.case.blocked}
+        return info | labels | {"task_key": self._task_id} if "task_key" in info else info | labels

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from tjpo_gym.contract.conventions import is_valid
+from tjpo_gym.contract.conventions import is_valid, optional_attribute, tools_of
 from tjpo_gym.contract.descriptor_names import find_reply_format
 from tjpo_gym.contract.replies import FORMATS, Parsed, ReplyFormat, has_thought
 from tjpo_gym.errors import require_number
@@ -25,6 +25,7 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
     a command that the environment rejects, cost `penalty`. `info["action"]` is the executed command, or empty, and
     `info["action_penalty"]` the penalty that was taken off the reward.
     Put a `TimeLimit` outside this wrapper, or the episode of a model that never gives a command will not end.
+    On a dataset, a reply without a command ends the episode and is scored, as in TRL.
 
     Args:
         reply_format: "tags", "raw", "boxed", "tool-calls", or a function from a reply without its thought to a command
@@ -76,6 +77,8 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
         self._parsed = Parsed(())
         # Those inside that ask for the whole reply, as `DescriptorFeatures` does.
         self._listeners = [layer for layer in _layers(env) if "last_reply" in vars(layer)]
+        self._take_reply = optional_attribute(env, "take_reply")
+        self._answers_are_whole = self._runs_calls or found is FORMATS["raw"]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, info = self._last = self.env.reset(seed=seed, options=options)
@@ -84,10 +87,14 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
     def step(self, action: str) -> tuple[Any, float, bool, bool, Info]:
         if self._last is None:
             raise gymnasium.error.ResetNeeded("call reset() before step().")
-        commands, thought, _ = self._parsed = self._reply_format.parse(action)
+        commands, thought, _ = self._parsed = self._parse(action)
+        if self._take_reply:
+            self._take_reply(action, self._parsed, self._answers_are_whole)
+            if not commands:
+                return self._score_unparsed(action, thought)
         results: list[_Result] = []
         terminated = truncated = False
-        for command in (command.lower() for command in commands) if self._lowercase else commands:
+        for command in commands:
             for listener in self._listeners:
                 listener.last_reply = ("", "") if results else (action, thought)
             observation, reward, terminated, truncated, info = self.env.step(command)
@@ -107,6 +114,21 @@ class ParseAction(gymnasium.Wrapper, RecordConstructorArgs):
         penalty = 0.0 if well_formed and (all(accepted) or not self._penalize_rejected) else self._penalty
         info = info | self._report(results, thought, valid=any(accepted), penalty=penalty)
         return observation, total - penalty, terminated, truncated, info
+
+    def _parse(self, reply: str) -> Parsed:
+        has_no_tool = self._runs_calls and tools_of(self.env) == []  # Then what looks like a call is an answer.
+        parsed = (FORMATS["raw"] if has_no_tool else self._reply_format).parse(reply)
+        if self._lowercase:
+            return parsed._replace(commands=[command.lower() for command in parsed.commands])
+        return parsed
+
+    def _score_unparsed(self, reply: str, thought: str) -> tuple[Any, float, bool, bool, Info]:
+        for listener in self._listeners:
+            listener.last_reply = (reply, thought)
+        observation, reward, terminated, truncated, info = self.env.step("")
+        penalty = 0.0 if self._answers_are_whole else self._penalty  # A reward function that reads the reply judges it.
+        info = info | self._report([], thought, valid=False, penalty=penalty)
+        return observation, float(reward) - penalty, terminated, truncated, info
 
     def _report(self, results: list[_Result], thought: str, *, valid: bool, penalty: float) -> Info:
         info = {"action": "\n".join(command for command, *_ in results), "action_valid": valid}

@@ -144,6 +144,8 @@ def _load_adapter(source: str, lora_rank: int, options: dict[str, Any]) -> Any:
     from peft import PeftConfig, PeftModel, load_peft_weights  # Slow to import, and most runs do without.
 
     adapter = PeftConfig.from_pretrained(source)
+    if getattr(adapter, "megatron_config", None) and not options["trust_remote_code"]:
+        raise ValueError("its adapter names a module to import, which needs trust_remote_code.")
     if lora_rank and lora_rank != getattr(adapter, "r", None):
         raise ValueError(f"it is an adapter whose rank is not {lora_rank}; set lora_rank to 0 to train it further.")
     own_class = any(".language_model." in name for name in load_peft_weights(source, "cpu"))

@@ -71,12 +71,12 @@ class DataParallel:
         self._gather(None)
 
     def collect(self, runner: GroupRunner, policy: Policy, tasks: Sequence[Task], *, seed: int = 0) -> list[Group]:
-        """Have each process play its share of the groups, and return all of them in every process."""
+        """Have each process play its share of the groups, and return all of them, empty or not, in every process."""
         played = self._gather(runner.collect(policy, tasks[self.rank :: self.size], seed=seed))
         groups = [played[index % self.size][index // self.size] for index in range(len(tasks))]
-        if not any(group.episodes for group in groups):
+        if not any(group.episodes or group.unscored for group in groups):
             raise InputError("the environment failed in every episode; set max_env_error_rate to 0 to see why.")
-        return [group for group in groups if group.episodes]
+        return groups
 
     def shard(self, items: Sequence[Item], replies: Sequence[TokenizedReply]) -> Sequence[Item]:
         """Return this process's share of the items, keeping replies to like prompts together.

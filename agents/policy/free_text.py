@@ -117,7 +117,7 @@ class FreeTextPolicy(LanguagePolicy):
         # One number went into each token, and the episode's next turn must not use them again.
         turn.rng.random(len(tokens))
         text = request.open_thought + self.encode.decode(tokens[:-1] if tokens[-1] in self._unspoken else tokens)
-        return Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs))
+        return Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs), tokens=tokens)
 
     def _request(self, turn: Turn) -> Request:
         prompt, seed = self.encode(turn.observation), seed_of(turn.rng)

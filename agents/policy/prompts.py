@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +19,8 @@ from tjpo_gym.text import encodable
 _MOST_CHARACTERS_A_TOKEN = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DEFAULTS = TrainConfig()
+# Each call sets on the tokenizer whether control tokens are split, so threads would run with each other's setting.
+_TOKENIZER_LOCK = threading.RLock()
 
 
 class PromptEncoder:
@@ -50,7 +54,40 @@ class PromptEncoder:
         return tokens
 
     def encode_reply(self, reply: str) -> Tokens:
-        return tuple(self.tokenizer.encode(encodable(reply), add_special_tokens=False, split_special_tokens=True))
+        with _TOKENIZER_LOCK:
+            return tuple(self.tokenizer.encode(encodable(reply), add_special_tokens=False, split_special_tokens=True))
+
+    def encode_results(self, results: Sequence[dict[str, Any]]) -> Tokens:
+        """Return the tokens that the chat template puts between a reply with calls and the next reply."""
+        ids = [f"call{number:05}" for number in range(len(results))]
+        functions = [{"name": result["name"], "arguments": {}} for result in results]
+        calls = [{"type": "function", "id": id_, "function": one} for id_, one in zip(ids, functions, strict=True)]
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+
+        def tokenize(contents: Sequence[str]) -> list[int]:
+            heard = [
+                result | {"tool_call_id": id_, "content": encodable(content)}
+                for result, id_, content in zip(results, ids, contents, strict=True)
+            ]
+            with _TOKENIZER_LOCK:
+                return self.template.tokenize([{"role": "user", "content": "?"}, reply, *heard])
+
+        if not results or self._config.context != "messages":
+            return self.encode_reply("".join(result["content"] for result in results))
+        tokens = tokenize([result["content"] for result in results])
+        # The first result starts where other results give other tokens. The reply's stop token is the last before that.
+        others = tokenize(["\N{CURRENCY SIGN}"] * len(results))
+        start = next((index for index, pair in enumerate(zip(tokens, others, strict=False)) if len(set(pair)) > 1), 0)
+        ends = [index + 1 for index, token in enumerate(tokens[:start]) if token == self.tokenizer.eos_token_id]
+        return tuple(tokens[max(ends, default=start) :])
+
+    def as_written(self, reply: str, tokens: Sequence[int]) -> str:
+        """Decode a reply's sampled tokens as TRL does: with no special token, and no tag that the prompt opened."""
+        spoken = tokens if reply.endswith(self.decode(tuple(tokens))) else tokens[:-1]  # The reply has no stop token.
+        with _TOKENIZER_LOCK:
+            return str(
+                self.tokenizer.decode(list(spoken), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            )
 
     @property
     def has_plain_calls(self) -> bool:
@@ -65,10 +102,12 @@ class PromptEncoder:
     def closing_of_thought(self, prompt: Tokens) -> Tokens:
         """Return the tokens that must come before a command, where the chat template has opened a thought."""
         tag = self.open_thought(prompt)
-        return tuple(self.tokenizer.encode(THOUGHT_TAGS[tag], add_special_tokens=False)) if tag else ()
+        with _TOKENIZER_LOCK:
+            return tuple(self.tokenizer.encode(THOUGHT_TAGS[tag], add_special_tokens=False)) if tag else ()
 
     def decode(self, tokens: Tokens) -> str:
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        with _TOKENIZER_LOCK:
+            return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def fits(self, prompt: str) -> bool:
         if self._limit is None:
@@ -94,7 +133,8 @@ class PromptEncoder:
         return {"messages": messages} if self.tokenizer.chat_template else None
 
     def _tokenize(self, prompt: str) -> Tokens:
-        if chat := self._chat(prompt):
-            return tuple(self.template.tokenize(**chat))
-        text = f"{system}\n\n{prompt}" if (system := self._config.system_prompt) else prompt
-        return tuple(self.tokenizer.encode(encodable(text), split_special_tokens=True))
+        with _TOKENIZER_LOCK:
+            if chat := self._chat(prompt):
+                return tuple(self.template.tokenize(**chat))
+            text = f"{system}\n\n{prompt}" if (system := self._config.system_prompt) else prompt
+            return tuple(self.tokenizer.encode(encodable(text), split_special_tokens=True))

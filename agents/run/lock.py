@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from tjpo_gym.agents.config import CHANGEABLE_ON_RESUME, FREE_TO_CHANGE, TrainConfig
 from tjpo_gym.agents.run import run_folder
-from tjpo_gym.agents.run.run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, MODEL, as_json, remove, writing
+from tjpo_gym.agents.run.run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, PRIVATE, as_json, remove, writing
+from tjpo_gym.agents.run.sharing import is_withheld, shareable
 from tjpo_gym.errors import InputError
 
 _REPLACED = ".replaced-"
@@ -44,8 +45,8 @@ class LockedFolder:
                 self._set_aside.append((path.rename(path.parent / hidden / path.name), path))
             if self._set_aside:
                 (self.folder / hidden).mkdir(exist_ok=True)
-                kept = Path(shutil.copy(self.folder / CONFIG, self.folder / hidden))
-                self._set_aside.append((kept, self.folder / CONFIG))
+                for path in self._existing([CONFIG, PRIVATE]):
+                    self._set_aside.append((Path(shutil.copy(path, self.folder / hidden)), path))
         run_folder.write_config(self.folder, config, self.origin)
 
     def finish(self) -> None:
@@ -102,7 +103,7 @@ def lock_folder(config: TrainConfig, origin: Mapping[str, Any]) -> Iterator[Lock
         raise
     except Exception:
         if is_new and not locked.begun:  # Wrong settings leave nothing behind.
-            for name in (CONFIG, LOCK):
+            for name in (CONFIG, PRIVATE, LOCK):
                 remove(folder / name)
             for path in [folder] * (out is None) + missing:
                 with suppress(OSError):
@@ -118,24 +119,28 @@ def _check_existing(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
             f"{folder} already holds a run; pass --resume to go on with it or --overwrite to replace it, "
             "or give --out another folder."
         )
-    elif any(
-        source.resolve().is_relative_to((folder / name).resolve())
-        for source in _sources(config.model)
-        for name in (MODEL, CHECKPOINTS)
-    ):
-        raise InputError(
-            f"replacing {folder} would delete the model that this run starts from; give --out another folder."
-        )
+    else:
+        _check_inputs_survive(folder, config)
+
+
+def _check_inputs_survive(folder: Path, config: TrainConfig) -> None:
+    replaced = [folder.resolve() / name for name in run_folder.WRITTEN] + list(folder.resolve().glob(f"{_REPLACED}*"))
+    replaced += [path.resolve() for path in replaced]  # Either may be a link.
+    for what, path in _inputs(config):
+        if any(place.is_relative_to(doomed) for place in (path.absolute(), path.resolve()) for doomed in replaced):
+            raise InputError(f"replacing {folder} would delete {what}, {path}; give --out another folder.")
 
 
 def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:
     stored = run_folder.read_config(folder)
-    given = json.loads(as_json(run_folder.settings_of(config)))
+    settings = run_folder.settings_of(config)
+    shown = json.loads(as_json(run_folder.shareable_settings(settings)))
     changes = {
-        name: value
-        for name, value in given.items()
-        if value != stored[name] and name not in FREE_TO_CHANGE and (name, value) not in _LEFT_TO_THE_RUN
+        name: shown[name]
+        for name, value in settings.items()
+        if name not in FREE_TO_CHANGE and (name, value) not in _LEFT_TO_THE_RUN and not _agrees(value, stored[name])
     }
+    stored = json.loads(as_json(run_folder.shareable_settings(stored)))  # The messages hold no secret either.
     conflicts = [
         f"{name} is {stored[name]!r}, not {value!r}"
         for name, value in changes.items()
@@ -162,9 +167,29 @@ def _check_same_run(folder: Path, config: TrainConfig, origin: Mapping[str, Any]
         print(f"The run goes on with {name} {value} in place of {stored[name]}.{follows}")
 
 
-def _sources(model: str | None) -> Iterator[Path]:
-    """Yield the model's folder and, if that holds an adapter, the folder of its base."""
-    if model:
-        yield Path(model)
+def _agrees(given: Any, stored: Any, name: str = "") -> bool:
+    """Say whether a setting is as it was. What the folder withholds may be given anew, unless its mark then differs."""
+    if isinstance(given, dict) and isinstance(stored, dict) and not name:
+        given = {str(key): value for key, value in given.items()}
+        return given.keys() == stored.keys() and all(_agrees(given[key], stored[key], key) for key in given)
+    if json.loads(as_json(given)) == stored:
+        return True
+    if is_withheld(stored) and isinstance(given, str | os.PathLike):
+        return True
+    return bool(json.loads(as_json(shareable(given, name))) == shareable(stored, name))
+
+
+def _inputs(config: TrainConfig) -> Iterator[tuple[str, Path]]:
+    """Yield each file or folder that a run may read, with what it is."""
+    if config.model:
+        yield "the model that this run starts from", Path(config.model)
         with suppress(OSError, ValueError, LookupError, TypeError):  # Loading it reports what is wrong with it.
-            yield Path(json.loads(Path(model, "adapter_config.json").read_bytes())["base_model_name_or_path"])
+            base = json.loads(Path(config.model, "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            yield "the model that this run starts from", Path(base)
+    if config.warm_start_data:
+        yield "the warm start's data", Path(config.warm_start_data).expanduser()
+    for name, value in [*config.env_kwargs.items(), *config.eval_env_kwargs.items()]:
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        for part in parts:
+            if isinstance(part, str | Path) and os.path.exists(path := os.path.expanduser(part)):
+                yield f"the environment's {name}", Path(path)

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,8 +28,12 @@ from tjpo_gym.agents.run.run_folder import (
     atomically,
     flush,
     reading,
+    secrets_of,
+    settings_of,
+    shareable_settings,
     writing,
 )
+from tjpo_gym.agents.run.sharing import without_secrets
 from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.diversity import Pairwise
 from tjpo_gym.errors import InputError
@@ -67,7 +71,8 @@ class Monitor:
         if every and iteration % every == 0:
             ranked = sorted(groups[0].episodes, key=metrics.total_reward)
             for rank, episode in (("best", ranked[-1]), ("worst", ranked[0])):
-                append_transcript(self._folder, f"Iteration {iteration}, {rank} of its group", episode, self._decode)
+                title = f"Iteration {iteration}, {rank} of its group"
+                append_transcript(self._folder, title, episode, self._decode, secrets_of(self._config))
 
     def record_sft(self, line: Mapping[str, Any]) -> None:
         _append(self._folder / WARM_START, json.dumps(line))
@@ -126,10 +131,17 @@ class Monitor:
             tracker = TensorBoardTracker(TENSORBOARD, self._folder, purge_step=self._start_at)
             tracker.start()
             return tracker
+        from wandb import Settings
         from wandb.errors import Error
 
         project = os.environ.get("WANDB_PROJECT", "tjpo-gym")
-        options = {"name": self._folder.name, "dir": self._folder, "config": dict(vars(self._config))}
+        options = {
+            "name": self._folder.name,
+            "dir": self._folder,
+            "config": shareable_settings(settings_of(self._config)),
+        }
+        # Left to itself, W&B also sends the command line, the machine's paths, the git remote and all that is printed.
+        options["settings"] = Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off")
         # W&B names its folders [offline-]run-TIME-ID.
         earlier = sorted(path.name.partition("run-")[2] for path in self._folder.glob("wandb/*run-*-*"))
         if self._config.resume and earlier:
@@ -191,7 +203,9 @@ def work_metrics(line: Mapping[str, Any], tokens_run: float, config: TrainConfig
     return {"tokens_per_second": tokens / line["seconds"], "work_saved": 1 - tokens_run / (passes * tokens)}
 
 
-def append_transcript(folder: Path, title: str, episode: Episode, decode: Callable[[Any], str]) -> None:
+def append_transcript(
+    folder: Path, title: str, episode: Episode, decode: Callable[[Any], str], secrets: Collection[str] = ()
+) -> None:
     """Add an episode to transcripts.txt, with each prompt exactly as the model read it."""
     task = " ".join(episode.task_id.splitlines())
     lines = [f"===== {title}, task {task}: {'success' if episode.success else 'failure'} ====="]
@@ -200,7 +214,7 @@ def append_transcript(folder: Path, title: str, episode: Episode, decode: Callab
         # Indented, so that no prompt or reply can pass for a heading.
         lines += [f"Prompt {number}", indent(decode(step.extra.reply.prompt), "    ")]
         lines += [f"Reply {number} ({outcome})", indent(step.action, "    ")]
-    _append(folder / TRANSCRIPTS, *map(printable, lines), "")
+    _append(folder / TRANSCRIPTS, *(printable(without_secrets(line, secrets)) for line in lines), "")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -23,6 +23,7 @@ from tjpo_gym.agents.run.samplers import Samplers
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.errors import NotFiniteError
+from tjpo_gym.metrics import left_out, reward_metrics
 from tjpo_gym.records import Group
 
 Evaluation = tuple[dict[str, Any], list[Group]]  # The figures, and the episodes that gave them.
@@ -141,14 +142,13 @@ class Run:
         terms: Sequence[Mapping[str, Advantages]],
         updates: Sequence[Mapping[str, float]],
         descriptor: Descriptor,
-        *,
-        tasks: int,
+        played: Sequence[Group],
     ) -> None:
-        """Write the iteration's line of metrics. They cover all the `tasks` that were played, trained on or not."""
+        """Write the iteration's line of metrics. They cover all `groups`, trained on or not, of those `played`."""
         config, tokens = self._config, {"run": self._policy.packed.tokens_run - self._tokens_before}
         line = {"iteration": self.progress.iterations} | monitor.update_metrics(updates, config)
         line |= monitor.rollout_metrics(groups, str(config.descriptor), descriptor) | monitor.advantage_sizes(terms)
-        line["env_error_rate"] = 1 - sum(len(group.episodes) for group in groups) / (tasks * config.group_size)
+        line |= left_out(played, config.group_size) | reward_metrics(groups)
         if tuned := self.progress.tuned:
             line |= {"diversity_weight": tuned.weight, "success_drop": tuned.drop}
         if config.dynamic_sampling:

@@ -19,20 +19,23 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.config import DATASET_ENV, TrainConfig
+from tjpo_gym.agents.run.sharing import secrets_in, shareable
 from tjpo_gym.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, METRICS, MODEL, EVALUATION, EPISODES = "config.json", "metrics.jsonl", "model", "eval.json", "episodes.jsonl"
 CHECKPOINTS, TRANSCRIPTS, TENSORBOARD, REPORT = "checkpoints", "transcripts.txt", "tensorboard", "report.html"
 WARM_START, LOCK, BASELINE, EXPORTED_CONFIG = "warm_start.jsonl", ".lock", "without-credit", "tjpo.json"
 ENGINE_WEIGHTS = ".engine-weights"
+PRIVATE = ".private.json"  # The absolute paths for which config.json has marks.
 # All that a run writes after its config.json. Without the first, it is unfinished.
 WRITTEN = (EVALUATION, REPORT, EPISODES, MODEL, CHECKPOINTS, METRICS, WARM_START, TRANSCRIPTS, TENSORBOARD, BASELINE)
 
 # What holds for one call. A folder from someone else must not be able to switch on remote code.
 _NOT_STORED = ("out", "overwrite", "resume", "trust_remote_code")
 _ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
+_PLACES = ("model", "warm_start_data", "engine_url")
 PARTIAL = ".partial"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -54,16 +57,22 @@ def is_finished(folder: Path, iterations: int) -> bool:
 
 def locate_model(source: str) -> tuple[str, dict[str, Any] | None]:
     """Return the model that a run folder, a checkpoint, an export or a name stands for, and any run's settings."""
-    run = Path(source)
+    run = folder_of(source)
     if (run / EXPORTED_CONFIG).is_file():
         return source, read_config(run, EXPORTED_CONFIG)
-    if run.absolute().parent.name == CHECKPOINTS:
-        run = run.absolute().parent.parent
-    elif run.name == MODEL and holds_run(run.parent):
-        run = run.parent
-    elif holds_run(run) and not Path(source := str(run / MODEL)).is_dir():
+    if run == Path(source) and holds_run(run) and not Path(source := str(run / MODEL)).is_dir():
         raise InputError(f"{run} has no model, because its training has not finished; resume it, or name a checkpoint.")
     return source, read_config(run) if holds_run(run) else None
+
+
+def folder_of(source: str) -> Path:
+    """Return the run folder that holds a checkpoint or a model, or else the source itself."""
+    path = Path(source)
+    if (path / EXPORTED_CONFIG).is_file():
+        return path
+    if path.absolute().parent.name == CHECKPOINTS:
+        return path.absolute().parent.parent
+    return path.parent if path.name == MODEL and holds_run(path.parent) else path
 
 
 def names_taken(folder: Path) -> list[str]:
@@ -85,26 +94,81 @@ def settings_of(config: TrainConfig) -> dict[str, Any]:
     return {name: value for name, value in vars(config).items() if name not in _NOT_STORED}
 
 
+def secrets_of(config: TrainConfig) -> set[str]:
+    return {secret for name in (*_ARGUMENTS, "engine_url") for secret in secrets_in(getattr(config, name))}
+
+
+def shareable_settings(settings: Mapping[str, Any], set_aside: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return a run's settings, given or stored, with a mark for each secret, absolute path and table of data."""
+    shared = dict(settings)
+    for name in _PLACES:
+        shared[name] = shareable(settings.get(name), name, set_aside)
+    for name in _ARGUMENTS:
+        with reading(Path(CONFIG)):
+            exact = ast.literal_eval(text) if (text := shared.pop(f"{name}_in_python", None)) else settings[name]
+        shared |= stored_arguments(name, shareable(exact, set_aside=set_aside))
+    return shared
+
+
+def stored_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Store an environment's arguments, a second time as Python if JSON would lose a tuple, a set or a numeric key."""
+    with suppress(ValueError, SyntaxError):
+        if json.loads(as_json(given)) != given == ast.literal_eval(repr(given)):
+            return {name: given, f"{name}_in_python": repr(given)}
+    return {name: given}
+
+
 def write_config(folder: Path, config: TrainConfig, origin: Mapping[str, Any]) -> None:
     """Write config.json. `origin` has the `method`, and what else is known about the run but is no setting."""
-    settings = settings_of(config)
-    for name in _ARGUMENTS:  # JSON has no tuples, sets or numeric keys, and an environment may need them back.
-        with suppress(ValueError, SyntaxError):
-            if json.loads(as_json(given := settings[name])) != given == ast.literal_eval(repr(given)):
-                settings[f"{name}_in_python"] = repr(given)
+    set_aside: dict[str, Any] = {}
+    settings = shareable_settings(settings_of(config), set_aside)
+    private = {mark: value for mark, value in set_aside.items() if isinstance(value, str)}
+    if config.resume and holds_run(folder):  # Format 1 stored rows, of which there may be no other copy.
+        shareable_settings(read_config(folder), private)
+    if private:
+        with atomically(folder / PRIVATE) as partial:
+            partial.touch(mode=0o600)
+            partial.write_text(as_json(private, 2) + "\n", encoding="utf-8")
     with atomically(folder / CONFIG) as partial:
         partial.write_text(
             as_json({"format_version": FORMAT_VERSION, **origin, **settings}, 2) + "\n", encoding="utf-8"
         )
+    if not private:
+        with writing(folder):
+            remove(folder / PRIVATE)
 
 
 def read_config(folder: Path, name: str = CONFIG) -> dict[str, Any]:
+    """Read a run's or an export's settings, in the present format and with the paths that the folder has for them."""
     config = read_json(path := folder / name, _Header)
-    if (version := config["format_version"]) != FORMAT_VERSION:
+    if (version := config["format_version"]) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade tjpo-gym.")
+    private = read_json(folder / PRIVATE) if (folder / PRIVATE).is_file() else {}
+    with reading(path):
+        config = _restored(_from_format_1(config) if version == 1 else config, private)
     # A setting that is newer than the run has the default, under which runs behave as they did before it.
     defaults: dict[str, Any] = json.loads(as_json(settings_of(as_train_config(config))))
     return defaults | config
+
+
+def _from_format_1(config: dict[str, Any]) -> dict[str, Any]:
+    """Keep a dataset's rows on the sides that they had, or the run would be evaluated on its training rows."""
+    if config.get("env") != DATASET_ENV:
+        return config
+    config = config | {"env_kwargs": config["env_kwargs"] | {"format_1_split": True}}
+    if text := config.get("env_kwargs_in_python"):
+        config["env_kwargs_in_python"] = repr(ast.literal_eval(text) | {"format_1_split": True})
+    return config
+
+
+def _restored(value: Any, private: Mapping[str, Any], name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _restored(part, private, str(key)) for key, part in value.items()}
+    if isinstance(value, list | tuple | set):
+        return type(value)(_restored(part, private) for part in value)
+    if name.endswith("kwargs_in_python"):
+        return repr(_restored(ast.literal_eval(value), private))
+    return private.get(value, value) if isinstance(value, str) else value
 
 
 def as_train_config(stored: Mapping[str, Any]) -> TrainConfig:
@@ -151,6 +215,8 @@ def atomically(path: Path, *, durable: bool = True) -> Iterator[Path]:
         remove(partial)
         try:
             yield partial
+            if path.exists() and path.is_dir() == partial.is_dir():  # What was private stays so.
+                shutil.copymode(path, partial)
             for written in [*partial.rglob("*"), partial] if durable else ():
                 flush(written)
             remove(earlier := path.with_name(f".{path.name}.earlier{PARTIAL}"))

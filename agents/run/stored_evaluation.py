@@ -3,7 +3,7 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from pydantic import with_config
 from typing_extensions import TypedDict
 
 from tjpo_gym.agents.run.run_folder import EPISODES, EVALUATION, as_json, atomically, read_json, reading
+from tjpo_gym.agents.run.sharing import without_secrets
 from tjpo_gym.contract.conventions import WRAPPERS_KEYS, raw_observation, sketch_of
 from tjpo_gym.records import Episode, Group, Info, Step
 
@@ -30,16 +31,22 @@ class _Figures(TypedDict):
 
 
 def write_evaluation(
-    folder: Path, summary: Mapping[str, Any], groups: Sequence[Group], sketch: Callable[[Episode], Any] | None = None
+    folder: Path,
+    summary: Mapping[str, Any],
+    groups: Sequence[Group],
+    sketch: Callable[[Episode], Any] | None = None,
+    *,
+    secrets: Collection[str] = (),
 ) -> None:
-    """Write both files. Earlier ones stay until both new ones are complete."""
+    """Write both files, without the `secrets` that an episode may quote. Earlier ones stay until both are complete."""
     left_out: set[str] = set()
     with atomically(folder / EVALUATION) as figures, atomically(folder / EPISODES) as episodes:
-        figures.write_text(_strict_json(summary, indent=2) + "\n", encoding="utf-8")
+        figures.write_text(without_secrets(_strict_json(summary, indent=2), secrets) + "\n", encoding="utf-8")
         with episodes.open("w", encoding="utf-8") as file:
             for rollout, episode in (item for group in groups for item in enumerate(group.episodes)):
                 drawing = {"sketch": sketch_of(sketch, episode)} if sketch else {}
-                print(_strict_json(_episode_record(episode, rollout, left_out) | drawing), file=file)
+                record = _episode_record(episode, rollout, left_out) | drawing
+                print(without_secrets(_strict_json(record), secrets), file=file)
         (folder / EVALUATION).unlink(missing_ok=True)  # It arrives last, so it never stands beside others' episodes.
     if left_out:
         logging.getLogger(__name__).warning(

@@ -11,11 +11,11 @@ import jinja2
 from tjpo_gym.agents.run.run_folder import atomically, reading, writing
 from tjpo_gym.agents.run.stored_evaluation import StoredGroup, read_episodes
 from tjpo_gym.errors import InputError
-from tjpo_gym.metrics import evenly_spaced, largest_axes
+from tjpo_gym.metrics import evenly_spaced, largest_axes, total_reward
 from tjpo_gym.records import Episode, Group
 from tjpo_gym.routes import commands_of, erase_loops, variety
 from tjpo_gym.scripts.page import charts
-from tjpo_gym.scripts.page.results import Estimate, Pool, pool, read_result
+from tjpo_gym.scripts.page.results import LEFT_OUT, Estimate, Pool, pool, read_result, reward_means
 
 _SIGNATURE = b'<meta name="generator" content="tjpo-gym">'
 MOST_TASKS = 24
@@ -64,6 +64,7 @@ def write_report(folders: Sequence[Path], out: Path) -> list[dict[str, StoredGro
         breakdowns=_breakdowns(pools),
         shown=shown,
         largest_axes=largest_axes,
+        total_reward=total_reward,
         tasks=tasks_to_show(episodes),
     )
     with writing(out):
@@ -83,6 +84,12 @@ def _columns(pools: Sequence[Pool], descriptors: Sequence[str]) -> dict[str, lis
         return [(found := one.estimate(*path)) and Estimate(found.mean, None) for one in pools]
 
     columns = {"Success": [one.success() for one in pools]}
+    columns["Return"] = [one.estimate("mean_return") for one in pools]
+    for name in dict.fromkeys(name for one in pools for figures in one.evaluated for name in reward_means(figures)):
+        columns[f"Reward: {name}"] = means(f"rewards/{name}/mean")
+    for key, cause in LEFT_OUT.items():
+        if any(figures.get(key) for one in pools for figures in one.evaluated):
+            columns[f"Share {cause}"] = means(key)
     columns["Any rollout"] = means("pass_at_all")
     for heading, key in {"Length": "mean_length", "Invalid": "invalid_rate", "Routes": "distinct_routes"}.items():
         columns[heading] = means(key)

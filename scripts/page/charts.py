@@ -27,8 +27,14 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_CURVES = {"success": "Success", "diversity": "Diversity", "mean_length": "Episode length", "entropy": "Entropy"}
-_CURVES["diversity_weight"] = "Diversity weight"
+_CURVES = {
+    "success": "Success",
+    "mean_return": "Return",
+    "diversity": "Diversity",
+    "mean_length": "Episode length",
+    "entropy": "Entropy",
+    "diversity_weight": "Diversity weight",
+}
 _AXES_SHOWN = 16
 _SIZE = (3.6, 2.4)  # Inches.
 

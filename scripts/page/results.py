@@ -1,8 +1,9 @@
 """Stored runs and evaluations, with those that differ only in their seed pooled."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -14,6 +15,7 @@ from scipy.stats import t as student
 from tjpo_gym.agents.config import FREE_TO_CHANGE
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.monitor import read_metrics
+from tjpo_gym.agents.run.sharing import shareable
 from tjpo_gym.agents.run.stored_evaluation import read_evaluation
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
@@ -23,12 +25,16 @@ _UNTOLD = FREE_TO_CHANGE | {"seed", "preset", "eval_every", "format_version", "b
 _UNTOLD |= {"credit_on_routes", "credit_among_successes", "env_kwargs_in_python"}
 _OF_THE_CREDIT = ("diversity_weight", "descriptor", "functional")
 _CONDITIONS: tuple[str, ...] = ("env", "env_kwargs", "split", "tasks", "rollouts", "replies", "temperature")
-_CONDITIONS += ("presence_penalty", "repetition_penalty")
+_CONDITIONS += ("presence_penalty", "repetition_penalty", "max_reply_tokens")
+# The shares of episodes that are in no other figure.
+LEFT_OUT = {"env_error_rate": "dropped after an error", "unscored_rate": "left out for a reward of None"}
+_SHARES = ("success", "pass_at_all", "invalid_rate", "determinantal", *LEFT_OUT)
 
 
 class Estimate(NamedTuple):
     mean: float
     interval: Sequence[float] | None
+    margin: float | None = None  # Over seeds: half of the interval before it was cut to the figure's range.
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,11 @@ class Pool:
     results: list[Result]
 
     @property
+    def folders(self) -> str:
+        """Name the folders without the paths that lead to them on this machine."""
+        return ", ".join(map(_short_name, (result.folder for result in self.results)))
+
+    @property
     def evaluated(self) -> list[dict[str, Any]]:
         return [result.figures for result in self.results if result.figures]
 
@@ -58,7 +69,11 @@ class Pool:
             is_alone = interval and len(self.evaluated) == 1
             return Estimate(values[0], _look_up(self.evaluated[0], interval) if is_alone else None)
         margin = student.ppf(0.975, len(values) - 1) * stdev(values) / len(values) ** 0.5
-        return Estimate(fmean(values), (fmean(values) - margin, fmean(values) + margin))
+        mean = fmean(values)
+        may_be_negative = path[0] == "mean_return" or path[0].startswith("rewards/")
+        low = mean - margin if may_be_negative else max(mean - margin, 0.0)
+        high = min(mean + margin, 1.0) if path[-1] in _SHARES else mean + margin
+        return Estimate(mean, (low, high), margin)
 
     def success(self) -> Estimate | None:
         return self.estimate("success", interval=["success_ci"])
@@ -67,8 +82,20 @@ class Pool:
         return self.estimate("diversity", descriptor, score, interval=[f"{score}_ci", descriptor])
 
 
+def _short_name(folder: Path) -> str:
+    if folder.is_absolute() and folder.parent.is_relative_to(Path.cwd()) and Path.cwd() != Path(folder.anchor):
+        return str(folder.relative_to(Path.cwd()))
+    return folder.name if folder.is_absolute() or ".." in folder.parts else str(folder)
+
+
 def _look_up(figures: Any, path: Sequence[str]) -> Any:
     return reduce(lambda part, key: (part or {}).get(key), path, figures)
+
+
+def reward_means(figures: Mapping[str, Any]) -> dict[str, float]:
+    """Return the mean of each of a dataset's reward functions, by its name."""
+    names = ((re.fullmatch("rewards/(.*)/mean", key), value) for key, value in figures.items())
+    return {name[1]: value for name, value in names if name and value is not None}
 
 
 def read_result(folder: Path) -> Result:
@@ -79,12 +106,24 @@ def read_result(folder: Path) -> Result:
     if figures.get("pass_at_k"):
         figures["pass_at_all"] = max(figures["pass_at_k"].values())
     training = run_folder.read_config(folder) if is_run else figures.get("training") or {}
+    family = _model_family(training.get("model"))
+    # A folder of format 1 may hold secrets, and the settings become labels.
+    training = training and run_folder.shareable_settings(training)
     settings = {name: value for name, value in training.items() if name not in _UNTOLD and not name.startswith("eval_")}
+    settings |= {"model": family} | settings.pop("functions", {})
     if not settings.get("diversity_weight"):
         settings = {name: value for name, value in settings.items() if name not in _OF_THE_CREDIT}
     under = f", under a {figures['intervention']}" if figures.get("intervention") else ""
-    settings |= {"method": (figures.get("method") or training["method"]) + under}
-    settings |= {f"eval {name}": figures[name] for name in _CONDITIONS if name in figures}
+    method = shareable(figures.get("method") or training["method"], "model")
+    settings |= {"method": method + under}
+    settings |= {f"eval {name}": shareable(figures[name]) for name in _CONDITIONS if name in figures}
+    settings |= {
+        f"eval {name}": value for name, value in figures.get("prompting", {}).items() if value != training.get(name)
+    }
+    if checkpoint := re.search(r"(iteration|warm-start)-\d+$", str(figures.get("model"))):
+        settings["checkpoint"] = checkpoint[0]
+    if ("custom" in method or training.get("made_env_in_python")) and "functions" not in training:
+        settings["run"] = folder.name  # Format 1 does not say which functions those were.
     metrics = read_metrics(folder) if is_run else []
     return Result(folder, figures, metrics, settings, training.get("seed", figures.get("seed")))
 
@@ -94,16 +133,17 @@ def pool(results: Sequence[Result]) -> list[Pool]:
     members: dict[tuple[str, int], list[Result]] = {}
     repeats: Counter[tuple[str, int | None]] = Counter()
     for result in results:
-        # Each seed may start from its own model, such as a shared warm start.
-        key = json.dumps(result.settings | {"model": _model_family(result)}, sort_keys=True)
+        key = json.dumps(result.settings, sort_keys=True, default=str)
         # A run that was evaluated twice is not two seeds.
         repeats[key, result.seed] += 1
         members.setdefault((key, repeats[key, result.seed]), []).append(result)
-    usual: dict[str, Any] = {}
+    usual = json.loads(next(iter(members))[0]) if members else {}
     pools: list[Pool] = []
     for (key, _), same in members.items():
         settings = json.loads(key)
-        changes = [f"{name} {value}" for name, value in settings.items() if usual.setdefault(name, value) != value]
+        for name in settings.keys() - usual.keys() - {"checkpoint"}:  # Those of the credit, if the first has none.
+            usual[name] = settings[name]
+        changes = [f"{name} {value}" for name, value in settings.items() if usual.get(name) != value]
         changes = [change for change in changes if not change.startswith("method ")]
         label = settings["method"] + (f" ({', '.join(changes)})" if changes else "")
         taken = sum(other.label.startswith(label) for other in pools)
@@ -111,9 +151,9 @@ def pool(results: Sequence[Result]) -> list[Pool]:
     return pools
 
 
-def _model_family(result: Result) -> str | None:
-    model = result.settings.get("model")
+def _model_family(model: str | None) -> str | None:
+    """Name the model that a run starts from. Each seed may have its own, such as a shared warm start."""
     if model and Path(model).name == run_folder.MODEL and run_folder.holds_run(source := Path(model).parent):
         settings = {name: value for name, value in run_folder.read_config(source).items() if name not in _UNTOLD}
         return f"from a run {fingerprint(json.dumps(settings, sort_keys=True))[:4]}"
-    return model
+    return shareable(model, "model")

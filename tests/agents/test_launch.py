@@ -73,7 +73,7 @@ def baseline(run):
 
 def test_the_run_folder(baseline):
     config = json.loads((baseline / "config.json").read_text())
-    assert (config.pop("format_version"), config.pop("method")) == (1, "TJPO on GiGPO")
+    assert (config.pop("format_version"), config.pop("method")) == (2, "TJPO on GiGPO")
     assert TrainConfig(**config) == replace(SMALL, descriptor="direction")
     assert [line["iteration"] for line in metrics(baseline)] == [0, 1]
     assert all(metrics(baseline)[0][f"{term}_advantage"] > 0 for term in ("episode", "step", "diversity"))

@@ -1,10 +1,10 @@
 import json
 from pathlib import Path
 
-import desk
 import pytest
 from transformers import AutoTokenizer
 
+import desk
 from tjpo_gym import InputError
 from tjpo_gym.agents import TrainConfig, train
 from tjpo_gym.agents.agent import load_model, make_policy
@@ -97,7 +97,7 @@ def test_a_wrong_file_is_named(taught, text, message):
         taught(warm_start_data=Path("chats.jsonl"), **HELPDESK)
 
 
-def test_a_runs_won_episodes_are_imitated_under_the_new_runs_prompt(tmp_path, caplog):
+def test_a_runs_won_episodes_are_imitated_under_the_new_runs_prompt(tmp_path):
     small = {"env": "tjpo_gym/Sokoban-v0", "tiny_layers": 1, "iterations": 0, "eval_tasks": 4, "warm_start_tasks": 8}
     small |= {"env_kwargs": {"num_levels": 4}}
     file = train(TrainConfig(out=tmp_path / "first", warm_start_steps=5, **small)) / "episodes.jsonl"
@@ -114,7 +114,6 @@ def test_a_runs_won_episodes_are_imitated_under_the_new_runs_prompt(tmp_path, ca
     settings = {"warm_start_data": file, "warm_start_steps": 30, "prompt": "Board\n{observation}"}
     config = TrainConfig(out=tmp_path / "second", **settings, **small)
     assert {(one.prompt, one.advice) for one in gather_examples(config, Environments(config, None, None))} == expected
-    assert "which are then not held out" in caplog.text
     lines = [json.loads(line) for line in (train(config) / "warm_start.jsonl").read_bytes().splitlines()]
     assert [line["step"] for line in lines] == list(range(30))
     assert lines[-1]["loss"] < lines[0]["loss"]

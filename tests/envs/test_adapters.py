@@ -13,6 +13,8 @@ import pytest
 
 from support import tjpo
 from tjpo_gym import InputError
+from tjpo_gym.contract.conventions import StepLimit
+from tjpo_gym.wrappers import ParseAction
 
 HANOI = ["A C", "A B", "C B", "A C", "B A", "B C", "A C"]
 
@@ -83,6 +85,28 @@ def test_a_seed_gives_one_game_whatever_other_copies_do(name, game, command):
         games.append((starts[0][0], steps[0][0]))
     assert len(set(games)) > 1
     assert random.getstate() == state
+
+
+@pytest.mark.parametrize("game", ["qa:NaturalQuestions", "logic:RuleTaker-d0"])
+@pytest.mark.parametrize(("answer", "pay"), [("Paris", 1), ("Rome", 0)])
+def test_gems_questions_are_answered_in_the_form_that_each_reads(game, answer, pay):
+    from datasets import Dataset
+
+    rows = Dataset.from_list([{"question": "What is the capital of France?", "answer": "Paris"}])
+    env = make("GEM", game=game, dataset=rows, question_key="question")
+    own_form = f"<answer>{answer}</answer>" if game.startswith("qa") else rf"\boxed{{{answer}}}"
+    for command in (answer, own_form):
+        env.reset(seed=0)
+        _, reward, terminated, _, info = env.step(command)
+        assert (reward, terminated, info["is_success"]) == (pay, True, bool(pay))
+
+
+def test_a_gem_game_that_draws_its_turns_is_cut_at_those_of_each_task():
+    env, limits = StepLimit(ParseAction(make("GEM", game="game:TowerofHanoi-v0-random"))), set()
+    for seed in range(12):
+        disks = int(env.reset(seed=seed)[1]["task"].partition(" disks")[0].split()[-1])
+        limits.add((disks, next(step for step in range(1, 99) if env.step("no action")[3])))
+    assert limits == {(3, 10), (4, 20), (5, 35)}
 
 
 def test_frozen_lake_is_won_only_at_the_goal_and_gives_its_rules_once():

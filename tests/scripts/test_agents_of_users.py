@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from threading import Lock
 
-import desk
 import gymnasium
 import pytest
 
+import desk
 from mine import Doors
 from support import chatty, tjpo
 from tjpo_gym.agents import TrainConfig, train

@@ -56,8 +56,11 @@ def test_any_model_can_be_evaluated_with_penalties(small_model):
     arguments = f"{small_model} --preset sokoban-llm --max-reply-tokens 9 --tasks 1 --env-kwargs max_steps=1"
     results = [evaluated(f"{arguments} {flag}") for flag in ("", "--presence-penalty 9", "--repetition-penalty 9")]
     assert len({episodes for _, episodes in results}) == 3
-    recorded = [(f["model"], f["temperature"], f["presence_penalty"], f["repetition_penalty"]) for f, _ in results]
-    assert recorded == [(small_model, 0.4, 0, 1), (small_model, 0.4, 9, 1), (small_model, 0.4, 0, 9)]
+    recorded = [
+        (Path(f["model"]).name, f["temperature"], f["presence_penalty"], f["repetition_penalty"]) for f, _ in results
+    ]
+    name = Path(small_model).name
+    assert recorded == [(name, 0.4, 0, 1), (name, 0.4, 9, 1), (name, 0.4, 0, 9)]
 
 
 @pytest.mark.slow
@@ -135,7 +138,7 @@ def test_a_run_that_cannot_be_played_again_says_why(runs, capsys):
     train(config, make_env=lambda: gymnasium.make(SOKOBAN, size=7))
     shutil.copytree(runs / "tjpo-0", "unfinished", ignore=shutil.ignore_patterns("model"))
     newer = Path(shutil.copytree(runs / "tjpo-0", "newer"), "config.json")
-    newer.write_text(newer.read_text().replace('"format_version": 1', '"format_version": 99'))
+    newer.write_text(newer.read_text().replace('"format_version": 2', '"format_version": 99'))
     for run, message in {"python": "made in Python", "unfinished": "has no model", "newer": "upgrade"}.items():
         assert tjpo(f"eval {run}") == 2
         assert message in capsys.readouterr().err

@@ -51,7 +51,7 @@ def test_seeds_of_one_setting_are_pooled_with_a_t_interval(runs):
     page = Page(" ".join(str(runs / name) for name in (*names, "tjpo-0")))
     successes = [first["success"], second["success"]]
     for mean, interval in [
-        (np.mean(successes), ttest_1samp(successes, 0).confidence_interval()),
+        (np.mean(successes), np.clip(ttest_1samp(successes, 0).confidence_interval(), 0, 1)),
         (gigpo["success"], gigpo["success_ci"]),
     ]:
         assert page.texts[page.texts.index("{:.3f} to {:.3f}".format(*interval)) - 1] == f"{mean:.3f}"

@@ -1,15 +1,14 @@
 import io
 from contextlib import redirect_stdout
 
-from support import THREE_WAYS, play
-from tjpo_gym import Group
+from support import group_of
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.metrics import summarize
 from tjpo_gym.scripts.summary import finish
 
 
 def described(folder, *tasks):
-    groups = [Group(THREE_WAYS, [play(THREE_WAYS, commands) for commands in task]) for task in tasks]
+    groups = [group_of(f"task {number}", task) for number, task in enumerate(tasks)]
     figures = {"method": "GRPO", "held_out": False, "before_rl": {"success": 0}} | summarize(groups, {})
     write_evaluation(folder, figures, groups)
     with redirect_stdout(io.StringIO()) as printed:

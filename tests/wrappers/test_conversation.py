@@ -1,9 +1,9 @@
 import json
 
-import desk
 import gymnasium
 import pytest
 
+import desk
 from support import Walk
 from tjpo_gym import InputError
 from tjpo_gym.templates import Tools, Words

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.hashing import fingerprint
@@ -40,11 +41,29 @@ def tools_of(env: gymnasium.Env) -> list[dict[str, Any]] | None:
     return list(tools) if isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools) else None
 
 
+def has_real_tools(env: gymnasium.Env) -> bool:
+    """Say whether a call may act on the world, so that only a model may make one. Ask after a reset."""
+    tools = optional_attribute(env, "tools")
+    return isinstance(tools, list | tuple) and bool(tools) and not optional_attribute(env, "simulated_tools")
+
+
 def max_steps_of(env: gymnasium.Env) -> int:
     # An inner TimeLimit keeps its limit under this name, whether it came from the registry or from a factory.
     steps = optional_attribute(env, "max_steps") or optional_attribute(env, "_max_episode_steps", DEFAULT_MAX_STEPS)
     require_integer("the environment's max_steps", steps, 1)
     return int(steps)
+
+
+class StepLimit(TimeLimit):
+    """Cuts episodes at the environment's `max_steps`, which may differ from task to task."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env, max_steps_of(env))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        start = super().reset(seed=seed, options=options)
+        self._max_episode_steps = max_steps_of(self.env)
+        return start
 
 
 def snapshot(info: Info) -> Info:
@@ -74,6 +93,13 @@ def state_of(observation: Any, info: Info) -> str:
 
 def task_of(first_observation: Any, info: Info) -> str:
     return str(info["task_id"]) if "task_id" in info else as_text(raw_observation(first_observation, info))
+
+
+def identity_of_task(episode: Episode) -> tuple[str, ...]:
+    """Return what is equal for two episodes of the same task, also where seeds or ids differ."""
+    if "task_key" in episode.initial_info:
+        return (as_text(episode.initial_info["task_key"]),)
+    return episode.task_id, state_of(episode.initial_observation, episode.initial_info)
 
 
 def require_task(task_id: str, first_observation: Any, info: Info) -> None:

@@ -1,7 +1,6 @@
 """Finds the descriptor or reply format that a name stands for: a built-in one, or the user's `module:attribute`."""
 
 import inspect
-import pkgutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.contract.imports import import_attribute
 from tjpo_gym.contract.replies import FORMATS, ReplyFormat, from_function
 from tjpo_gym.descriptors import Descriptor, as_vector, locating_errors, require_descriptor
 from tjpo_gym.errors import InputError
@@ -82,24 +82,6 @@ def _commonest(template: Named, examples: Sequence[Episode]) -> list[str]:
 def _imported(name: str, own: Sequence[str]) -> Any:
     templates = ["commands", "verbs", "tools", "words", "transitions", "visits", "visits=KEY"]
     return import_attribute("descriptor", name, [*own, *templates])
-
-
-def import_attribute(setting: str, name: str, choices: Sequence[str] = ()) -> Any:
-    """Import what a setting names as `module:attribute`. `choices` are the other values that it could have had."""
-    module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
-        others = f"one of {', '.join(choices)}, or " if choices else ""
-        raise InputError(f"{setting} must be {others}module:attribute; got {name!r}.")
-    try:
-        imported = pkgutil.resolve_name(f"{module}:")
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The module is there, and lacks something of its own.
-        raise InputError(f"{setting} {name!r}: there is no module {module!r} here; leave out any .py.") from None
-    try:
-        return pkgutil.resolve_name(name)
-    except AttributeError:
-        raise InputError(f"{setting} {name!r}: {imported.__file__} has no {attribute!r}.") from None
 
 
 def find_reply_format(given: Any) -> ReplyFormat:

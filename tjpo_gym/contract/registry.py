@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from tjpo_gym.contract.imports import make_importable
 from tjpo_gym.errors import InputError, require_choice, require_integer
 
 _WORDS_FOR_NO = ("no", "off", "n", "false", "none")
@@ -20,6 +21,8 @@ def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
     if not re.fullmatch(r"(\w[\w.]*:)?[^:]+", env_id):
         raise InputError(f"env must be a Gymnasium id, such as Name-v0 or module:Name-v0; got {env_id!r}.")
     require_integer("max_episode_steps", kwargs.get("max_episode_steps", 1), 1)
+    if ":" in env_id:
+        make_importable(env_id.partition(":")[0])
     try:
         env = gymnasium.make(env_id, disable_env_checker=True, **kwargs)
     except ModuleNotFoundError as error:

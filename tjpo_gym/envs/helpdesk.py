@@ -79,6 +79,7 @@ class HelpdeskEnv(gymnasium.Env[str, str]):
     """
 
     categories = ("request",)
+    simulated_tools = True
 
     def __init__(self, *, split: str = "train", max_steps: int = 6, max_errors: int = 2) -> None:
         require_choice("split", split, _TASKS)

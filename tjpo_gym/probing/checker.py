@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
@@ -15,6 +16,8 @@ import numpy as np
 
 from tjpo_gym.advantages import is_eligible
 from tjpo_gym.contract.conventions import (
+    StepLimit,
+    has_real_tools,
     listed_actions,
     max_steps_of,
     optional_attribute,
@@ -28,10 +31,12 @@ from tjpo_gym.descriptors import Descriptor, describe_all
 from tjpo_gym.errors import InputError
 from tjpo_gym.metrics import is_tied, summarize
 from tjpo_gym.probing import probe
+from tjpo_gym.probing.dry_run import DryRun
 from tjpo_gym.records import Episode, Group, Info, Reply, decision_points
 from tjpo_gym.rollout.local_pool import EnvFactory, LocalEnvPool, StepContext
 from tjpo_gym.rollout.players import ExpertAdvice
 from tjpo_gym.rollout.runner import GroupRunner
+from tjpo_gym.rollout.scoring import TRANSCRIPT
 from tjpo_gym.routes import erase_loops
 
 # For each optional item: what happens without it.
@@ -49,6 +54,7 @@ _ATTRIBUTES = {
     "descriptors": "a template is used",
 }
 _UNFINISHED_TRIED = 50
+_TOOLS_FIX = "pass --call-tools if they may run with random arguments, or set simulated_tools = True if they always may"
 _SEED_FIX = "call super().reset(seed=seed) first, draw only from self.np_random, and set all state anew in reset()"
 
 
@@ -58,20 +64,35 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Finding]:
-    """Check an environment and a descriptor. An exception in either passes through, with its task and step."""
-    for precondition in (_interface, _first_observations):
+def check(make_env: EnvFactory, descriptor: str | None = None, *, call_tools: bool = False) -> Iterator[Finding]:
+    """Check an environment and a descriptor. An exception in either passes through, with its task and step.
+
+    Tools that may act on the world are called only with `call_tools`.
+    """
+    for precondition in (partial(_interface, call_tools=call_tools), _first_observations):
         yield (finding := precondition(make_env))
         if finding.level == "FAIL":
             return  # Nothing else can be played.
-    groups = probe.random_groups(make_env)
+    if not call_tools:
+        make_env = partial(_dry, make_env)
+    played = probe.random_groups(make_env, dry=False)
+    groups = [group for group in played if group.episodes]
     episodes = [episode for group in groups for episode in group.episodes]
+    if not episodes:
+        yield Finding(
+            "WARN", "every random episode's reward is None", "give a wrong answer a number, or it is left out"
+        )
+        return
     with make_env() as env:
         yield from _optional_items(env, episodes)
         yield from _commands(episodes)
         yield from _listed_tasks(env, make_env)
+        env.reset(seed=0)
+        if has_real_tools(env) and not call_tools:
+            yield Finding("note", "no tool was called, so steps, anchors and descriptors are unchecked", _TOOLS_FIX)
+            return
         yield from _expert(env, make_env)
-        yield _replay(make_env, groups)
+        yield _replay(make_env, played)
         yield _batching(episodes)
         yield _anchors(groups)
         yield _signal(groups, max_steps_of(env))
@@ -79,6 +100,10 @@ def check(make_env: EnvFactory, descriptor: str | None = None) -> Iterator[Findi
         yield _descriptor(chosen, descriptors[chosen], groups)
         yield from _dead_ends(chosen, descriptors[chosen], groups)
         _evaluate(env, groups, descriptors)
+
+
+def _dry(make_env: EnvFactory) -> gymnasium.Env:
+    return DryRun(make_env(), scores=True)
 
 
 def _evaluate(env: gymnasium.Env, groups: Sequence[Group], descriptors: Mapping[str, Descriptor]) -> None:
@@ -90,7 +115,7 @@ def _evaluate(env: gymnasium.Env, groups: Sequence[Group], descriptors: Mapping[
         sketch_of(sketch, groups[0].episodes[0])
 
 
-def _interface(make_env: EnvFactory) -> Finding:
+def _interface(make_env: EnvFactory, *, call_tools: bool) -> Finding:
     with make_env() as env:
         with (context := StepContext({"seed": 0})):
             start: Any = env.reset(seed=0) if _takes_options(env) else None
@@ -102,6 +127,8 @@ def _interface(make_env: EnvFactory) -> Finding:
         if not isinstance(observation, str) or not isinstance(action, str):
             kinds = f"observations are {type(observation).__name__} and actions are {type(action).__name__}"
             return Finding("FAIL", kinds, "make both strings, since a language model reads and writes them")
+        if has_real_tools(env) and not call_tools:
+            return Finding("ok", "reset() is as in Gymnasium, with strings")
         with context:
             step: Any = env.step(action)
     if not (
@@ -183,7 +210,7 @@ def _listed_tasks(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]
 
 def _expert(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
     if env.has_wrapper_attr("expert_action"):
-        with GroupRunner(lambda: ExpertAdvice(probe.limited(make_env())), group_size=1) as runner:
+        with GroupRunner(lambda: ExpertAdvice(StepLimit(make_env())), group_size=1) as runner:
             groups = runner.collect(lambda turns: [Reply(turn.info["expert_action"]) for turn in turns], probe.SEEDS)
         won = sum(group.episodes[0].success for group in groups)
         text = f"the expert wins {won} of {len(groups)} tasks"
@@ -192,13 +219,15 @@ def _expert(env: gymnasium.Env, make_env: EnvFactory) -> Iterator[Finding]:
 
 def _replay(make_env: EnvFactory, groups: Sequence[Group]) -> Finding:
     """Play the episodes again, one by one on a single copy, which shows state that is shared or stale."""
-    with closing(LocalEnvPool(lambda: probe.limited(make_env()))) as pool:
+    with closing(LocalEnvPool(lambda: StepLimit(make_env()))) as pool:
         for seed, episode in (
             (seed, e) for seed, group in zip(probe.SEEDS, groups, strict=True) for e in group.episodes
         ):
             pool.reset(0, {"seed": seed})
             for number, step in enumerate(episode.steps, start=1):
-                observation, reward, terminated, truncated, _ = pool.step(0, step.action)
+                observation, reward, terminated, truncated, info = pool.step(0, step.action)
+                if TRANSCRIPT in info:  # Its reward came later, and may depend on the group.
+                    reward = step.reward
                 first = step.observation, step.reward, number == len(episode.steps)
                 if first != (again := (observation, reward, bool(terminated or truncated))):
                     text = f"equal seeds and commands give {first} and then {again} as observation, reward and end"

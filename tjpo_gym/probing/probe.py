@@ -7,11 +7,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import TimeLimit
 
-from tjpo_gym.contract.conventions import max_steps_of, tools_of
+from tjpo_gym.contract.conventions import StepLimit, tools_of
 from tjpo_gym.contract.replies import write_call
 from tjpo_gym.hashing import derive_seed
+from tjpo_gym.probing.dry_run import DryRun
 from tjpo_gym.records import Group, Info, Reply, Turn
 from tjpo_gym.rollout.local_pool import EnvFactory
 from tjpo_gym.rollout.runner import GroupRunner
@@ -33,18 +33,21 @@ class Probed(gymnasium.Wrapper):
         return observation, reward, terminated, truncated, info | self._offer | {"has_terminated": terminated}
 
 
-def random_groups(make_env: EnvFactory, *, max_envs: int = ROLLOUTS, **runner_options: Any) -> list[Group]:
-    """Play a few groups at random. They are the same in every run, and so are the axes that they give a template."""
+def random_groups(
+    make_env: EnvFactory, *, dry: bool = True, max_envs: int = ROLLOUTS, **runner_options: Any
+) -> list[Group]:
+    """Play a group for each of `SEEDS` at random, by default as a `DryRun`.
+
+    They are the same in every run, and so are the axes that they give a template.
+    """
+
+    def make_probed() -> gymnasium.Env:
+        return Probed(StepLimit(DryRun(make_env()) if dry else make_env()))
+
     with make_env() as env:
         player = partial(_random_replies, deepcopy(env.action_space))
-    with GroupRunner(
-        lambda: Probed(limited(make_env())), group_size=ROLLOUTS, max_envs=max_envs, **runner_options
-    ) as runner:
-        return [group for group in runner.collect(player, SEEDS) if group.episodes]
-
-
-def limited(env: gymnasium.Env) -> gymnasium.Env:
-    return TimeLimit(env, max_steps_of(env))
+    with GroupRunner(make_probed, group_size=ROLLOUTS, max_envs=max_envs, **runner_options) as runner:
+        return runner.collect(player, SEEDS)
 
 
 def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generator, words: Sequence[str] = ()) -> Any:
@@ -54,13 +57,16 @@ def random_command(actions: gymnasium.Space, info: Info, rng: np.random.Generato
         return sorted(commands)[rng.integers(len(commands))]
     # The answer has the same chance as each tool.
     if (tools := info.get("offered_tools")) and (number := rng.integers(len(tools) + 1)) < len(tools):
-        tool = tools[number].get("function", tools[number])
-        schema = {"type": "object"} | tool.get("parameters", {})
-        arguments = _example_of(schema, words, rng)
-        return write_call({"name": tool["name"], "arguments": arguments})
+        return example_call(tools[number], words, rng)
     actions.seed(int(rng.integers(2**32)))
     # In training, an empty command never reaches the environment.
     return "help" if isinstance(command := actions.sample(), str) and not command.strip() else command
+
+
+def example_call(tool: dict[str, Any], words: Sequence[str], rng: np.random.Generator) -> str:
+    function = tool.get("function", tool)
+    schema = {"type": "object"} | function.get("parameters", {})
+    return write_call({"name": function["name"], "arguments": _example_of(schema, words, rng)})
 
 
 def _example_of(schema: dict[str, Any], words: Sequence[str], rng: np.random.Generator) -> Any:

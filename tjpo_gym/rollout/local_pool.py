@@ -11,10 +11,11 @@ import gymnasium
 from tjpo_gym.contract.conventions import as_flag, is_success, is_valid, task_of
 from tjpo_gym.errors import InputError, WorkerError
 from tjpo_gym.records import Info
+from tjpo_gym.rollout.scoring import TRANSCRIPT, can_score_later
 
 EnvFactory = Callable[[], gymnasium.Env]
-Method = Literal["reset", "step"]
-Calls = dict[int, Any]  # By the environment's index: the keyword arguments of a reset, or an action.
+Method = Literal["reset", "step", "score"]
+Calls = dict[int, Any]  # By the environment's index: the keyword arguments of a reset, an action, or a group to score.
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 200
@@ -50,6 +51,15 @@ class StepContext:
         return f"at step {self._step} of {task}{action}"
 
 
+class _ScoringContext(StepContext):
+    def __init__(self, task_id: str) -> None:
+        super().__init__({})
+        self._task_id = task_id
+
+    def __str__(self) -> str:
+        return f"while the episodes of task {_SHORT.repr(self._task_id)} were scored"
+
+
 class LocalEnvPool:
     """Holds numbered environments, and opens each on first use, so that a large batch costs nothing until filled."""
 
@@ -57,14 +67,17 @@ class LocalEnvPool:
         self._make_env, self._announce = make_env, announce
         self._envs: dict[int, gymnasium.Env] = {}
         self.contexts: dict[int, StepContext] = {}
+        self._scores_later: dict[int, bool] = {}
 
     def send(self, method: Method, calls: Calls) -> None:
         self._request = method, calls
 
-    def receive(self) -> dict[int, tuple]:
+    def receive(self) -> dict[int, Any]:
         method, calls = self._request
-        call = self.step if method == "step" else self.reset
-        return {index: call(index, argument) for index, argument in calls.items()}
+        if method == "score":  # All are started first, so that asynchronous rewards run together.
+            started = {index: self._start_scoring(index, *argument) for index, argument in calls.items()}
+            return {index: finish() for index, finish in started.items()}
+        return {index: getattr(self, method)(index, argument) for index, argument in calls.items()}
 
     def close(self) -> None:
         with ExitStack() as closing:  # One that fails to close does not keep the others open.
@@ -77,12 +90,12 @@ class LocalEnvPool:
         self.contexts[index] = context
         self._announce(context)
         with context:
-            if index not in self._envs:
-                context.is_opening = True
-                self._envs[index], context.is_opening = self._make_new(), False
-            if (env := self._envs[index]).has_wrapper_attr("_rollout_number"):  # `Ways` chooses its mark by it.
+            env = self._opened(index)
+            if env.has_wrapper_attr("_rollout_number"):  # `Ways` chooses its mark by it.
                 env.set_wrapper_attr("_rollout_number", rollout)
             context.start = observation, info = env.reset(**arguments)
+            if self._scores_later[index]:
+                env.set_wrapper_attr("scores_later", True)
         return observation, info
 
     def step(self, index: int, action: Any) -> tuple:
@@ -96,7 +109,34 @@ class LocalEnvPool:
             # The flags are read here so that a wrong one is reported with its step.
             is_success(float(result[1]), as_flag("terminated", result[2]), result[4])
             as_flag("truncated", result[3]), is_valid(result[4])
+            if self._scores_later[index] and (result[2] or result[3]):
+                transcript = self._envs[index].get_wrapper_attr("transcript")()
+                return *result[:4], {TRANSCRIPT: transcript} | result[4]
         return result
+
+    def score(self, index: int, group: tuple) -> list:
+        return self._start_scoring(index, *group)()
+
+    def _start_scoring(self, index: int, task_id: str, *arguments: Any) -> Callable[[], list]:
+        context = self.contexts[index] = _ScoringContext(task_id)
+        self._announce(context)
+        with context:
+            scores = self._opened(index).get_wrapper_attr("score_group")(*arguments)
+
+        def finish() -> list:
+            self._announce(context)
+            with context:
+                return scores()
+
+        return finish
+
+    def _opened(self, index: int) -> gymnasium.Env:
+        if index not in self._envs:
+            self.contexts[index].is_opening = True
+            self._envs[index] = self._make_new()
+            self._scores_later[index] = can_score_later(self._envs[index])
+            self.contexts[index].is_opening = False
+        return self._envs[index]
 
     def _close_one(self, env: gymnasium.Env) -> None:
         self._announce("while it closed")

@@ -6,8 +6,8 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.contract.conventions import admissible_actions, listed_actions, optional_attribute
-from tjpo_gym.contract.replies import format_reply
+from tjpo_gym.contract.conventions import admissible_actions, has_real_tools, listed_actions, optional_attribute
+from tjpo_gym.contract.replies import as_call, format_reply
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import Info, Reply, Turn
 from tjpo_gym.rollout.runner import map_turns
@@ -30,7 +30,10 @@ class Expert:
     def _command(self, turn: Turn) -> str:
         if turn.rng.random() < self.noise:
             forbidden = turn.info.get("forbidden_commands", ())
-            if slips := [command for command in listed_actions(turn.info) if command not in forbidden]:
+            slips = [command for command in listed_actions(turn.info) if command not in forbidden]
+            if turn.info.get("has_real_tools"):
+                slips = [command for command in slips if not as_call(command)]
+            if slips:
                 return slips[turn.rng.integers(len(slips))]
         return turn.info["expert_action"]
 
@@ -59,6 +62,8 @@ class ExpertAdvice(gymnasium.Wrapper):
 
     def _advice(self) -> Info:
         advice = {"expert_action": self._advise()}
+        if has_real_tools(self.env):  # Then no slip may be a call.
+            advice["has_real_tools"] = True
         return advice | {"request_matters": self._request_matters()} if self._request_matters else advice
 
 

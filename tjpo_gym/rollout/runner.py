@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 from numbers import Integral
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from tjpo_gym.contract.conventions import is_success, require_task, state_of, task_of
 from tjpo_gym.errors import InputError, require_integer, require_number, require_positive
 from tjpo_gym.hashing import derive_seed
-from tjpo_gym.records import Episode, Group, Info, PendingReply, Policy, Reply, Step, Turn
+from tjpo_gym.records import Episode, Group, Info, PendingReply, Policy, Reply, Step, TrainerState, Turn, Unscored
 from tjpo_gym.rollout.local_pool import EnvFactory, StepContext
+from tjpo_gym.rollout.scoring import TRANSCRIPT, is_scored, with_score
 from tjpo_gym.rollout.vector import VectorEnv
 from tjpo_gym.text import printable
 
@@ -21,6 +22,11 @@ Task = int | str  # A seed for `reset`, or a task id.
 Result = TypeVar("Result")
 
 _FEWEST_EPISODES_FOR_A_RATE = 32  # Among fewer, one unlucky error would be a large share.
+
+
+class _Played(NamedTuple):
+    episode: Episode
+    unscored: Unscored | None  # If its reward is still to come.
 
 
 class GroupRunner:
@@ -67,6 +73,7 @@ class GroupRunner:
         most = min(max_groups * group_size, max_envs or max_groups * group_size)
         self._num_envs = most // group_size * group_size or most
         self._envs: VectorEnv | None = None
+        self.trainer_state = TrainerState()  # For a dataset's reward functions.
         # For a display of progress: it is told how many steps were just taken, and how many episodes they ended.
         self._on_steps: Callable[[int, int], object] = lambda steps, ended: None
 
@@ -79,17 +86,20 @@ class GroupRunner:
             raise InputError(f"tasks must be a list of seeds or task ids; got the single string {tasks!r}.")
         size = self._group_size
         queue = [(task, rollout) for task in map(_checked, tasks) for rollout in range(size)]
-        episodes: list[Episode | None] = []
+        played: list[_Played | None] = []
         self._played += len(queue)
         first_starts: dict[Task, tuple[str, str]] = {}
         try:
             for start in range(0, len(queue), self._num_envs):
-                episodes += self._play(policy, queue[start : start + self._num_envs], seed, first_starts)
+                played += self._play(policy, queue[start : start + self._num_envs], seed, first_starts)
+            by_task = [(queue[at][0], list(filter(None, played[at : at + size]))) for at in range(0, len(queue), size)]
+            at_once = max(self._num_envs // size, 1)
+            return [
+                group for at in range(0, len(by_task), at_once) for group in self._scored(by_task[at : at + at_once])
+            ]
         except BaseException:
             self.close()  # Workers may hold unread answers, which the next call would take for its own.
             raise
-        kept = [(queue[at][0], tuple(filter(None, episodes[at : at + size]))) for at in range(0, len(queue), size)]
-        return [Group(group[0].task_id if group else str(task), group) for task, group in kept]
 
     def close(self) -> None:
         """Close the environments and stop the workers. A later `collect` starts new ones."""
@@ -105,9 +115,9 @@ class GroupRunner:
 
     def _play(
         self, policy: Policy, rollouts: Sequence[tuple[Task, int]], seed: int, first_starts: dict[Task, tuple[str, str]]
-    ) -> list[Episode | None]:
+    ) -> list[_Played | None]:
         envs = self._envs = self._envs or self._make_envs()
-        resets = {i: _reset_arguments(task, seed) for i, (task, _) in enumerate(rollouts)}
+        resets = {i: reset_arguments(task, seed) for i, (task, _) in enumerate(rollouts)}
         rngs = [np.random.default_rng([derive_seed("policy", seed, task), rollout]) for task, rollout in rollouts]
         starts = self._without_errors(
             envs.call("reset", {i: resets[i] | {"rollout": rollout} for i, (_, rollout) in enumerate(rollouts)})
@@ -117,7 +127,8 @@ class GroupRunner:
             _check_start(task, start, first_starts.setdefault(task, (task_of(*start), state_of(*start))))
 
         steps: list[list[Step]] = [[] for _ in rollouts]
-        episodes: dict[int, Episode] = {}
+        tokens: list[list[Sequence[int] | None]] = [[] for _ in rollouts]
+        played: dict[int, _Played] = {}
         turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in starts}  # Those that the policy has not seen.
         asked: dict[int, Reply | PendingReply] = {}
         while turns or asked:
@@ -128,24 +139,52 @@ class GroupRunner:
                 text, extra = reply_of[i].text, reply_of[i].extra
                 said = {"reply": text, "thought": info["reply_thought"]} if "reply_thought" in info else {}
                 steps[i].append(Step(observation, text, float(reward), info, extra=extra, **said))
+                tokens[i].append(reply_of[i].tokens)
                 if terminated or truncated:
                     success = is_success(float(reward), terminated, info)
-                    episodes[i] = Episode(task_of(*starts[i]), starts[i][0], starts[i][1], tuple(steps[i]), success)
+                    episode = Episode(task_of(*starts[i]), starts[i][0], starts[i][1], tuple(steps[i]), success)
+                    transcript = info.pop(TRANSCRIPT, None)
+                    played[i] = _Played(episode, transcript and Unscored(transcript, tokens[i]))
                 else:
                     turns[i] = Turn(observation, info, rngs[i])
             self._on_steps(len(reply_of), len(reply_of) - len(turns))
-        return [episodes.get(i) for i in resets]
+        return [played.get(i) for i in resets]
 
-    def _without_errors(self, results: dict[int, Any]) -> dict[int, Any]:
-        for error in (result for result in results.values() if isinstance(result, Exception)):
-            self._dropped += 1
+    def _scored(self, by_task: Sequence[tuple[Task, list[_Played]]]) -> list[Group]:
+        """Make the groups. Episodes that wait for their reward get it, from one environment for each group."""
+        indices = range(0, len(by_task) * self._group_size, self._group_size)
+        calls = {}
+        for index, (_, played) in zip(indices, by_task, strict=True):
+            if waiting := [one.unscored for one in played if one.unscored]:
+                calls[index] = (played[0].episode.task_id, waiting, self.trainer_state)
+        results = self._envs.call("score", calls) if self._envs and calls else {}
+        scores_of = self._without_errors(results, episodes={index: len(call[1]) for index, call in calls.items()})
+        groups = []
+        for index, (task, played) in zip(indices, by_task, strict=True):
+            if index in calls and index not in scores_of:
+                played = [one for one in played if not one.unscored]
+            scores = iter(scores_of.get(index, ()))
+            episodes = [with_score(one.episode, next(scores)) if one.unscored else one.episode for one in played]
+            kept = tuple(filter(is_scored, episodes))
+            groups.append(
+                Group(played[0].episode.task_id if played else str(task), kept, unscored=len(played) - len(kept))
+            )
+        return groups
+
+    def _without_errors(self, results: dict[int, Any], episodes: dict[int, int] | None = None) -> dict[int, Any]:
+        """Count and drop the errors. Each costs one episode, or as many as `episodes` says."""
+        for index, error in results.items():
+            if not isinstance(error, Exception):
+                continue
+            is_first = not self._dropped
+            self._dropped += episodes[index] if episodes else 1
             if self._dropped > self._max_error_rate * max(self._played, _FEWEST_EPISODES_FOR_A_RATE):
                 error.add_note(
                     f"{self._dropped} of {self._played} episodes have failed, which is more than the allowed share of "
                     f"{self._max_error_rate:g}."
                 )
                 raise error
-            if self._dropped == 1:
+            if is_first:
                 text = printable(" ".join([repr(error), *getattr(error, "__notes__", ())[:1]]))
                 logging.getLogger(__name__).warning("Warning: an episode was dropped after %s", text)
         return {i: result for i, result in results.items() if not isinstance(result, Exception)}
@@ -199,7 +238,7 @@ def _take_arrived(asked: dict[int, Reply | PendingReply]) -> dict[int, Reply]:
     return {i: one if isinstance(one, Reply) else one.to_reply(one.future.result()) for i, one in arrived.items()}
 
 
-def _reset_arguments(task: Task, seed: int) -> dict[str, Any]:
+def reset_arguments(task: Task, seed: int) -> dict[str, Any]:
     if isinstance(task, int):
         return {"seed": task}
     return {"seed": derive_seed("environment", seed, task), "options": {"task_id": task}}

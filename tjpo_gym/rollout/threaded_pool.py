@@ -66,7 +66,7 @@ class ThreadedEnvPool(LocalEnvPool):
                 if (index := waiting.pop()) not in self._lanes:
                     self._lanes[index] = _Lane(LocalEnvPool(self._make_env, self._announce))
                 lane = self._lanes[index]
-                job = partial(lane.pool.step if method == "step" else lane.pool.reset, index, calls[index])
+                job = partial(getattr(lane.pool, method), index, calls[index])
                 running[lane.submit(job)] = index, time.monotonic() + self._timeout
             patience = min(deadline for _, deadline in running.values()) - time.monotonic()
             wait(running, None if math.isinf(patience) else patience, FIRST_COMPLETED)

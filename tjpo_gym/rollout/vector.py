@@ -38,15 +38,17 @@ class VectorEnv:
         ]
 
     def call(self, method: Method, calls: Calls) -> dict[int, Any]:
-        """Call `reset` or `step` on the environments that `calls` numbers, and return each one's result or error."""
+        """Call a method of the environments that `calls` numbers, and return each one's result or error."""
         shares: list[Calls] = [{} for _ in self._pools]
         for index, argument in calls.items():
             # A group stays in one process, so that what its task costs to build can be cached there.
             shares[index // self._group_size % len(shares)][index] = argument
         for pool, share in zip(self._pools, shares, strict=True):
             pool.send(method, share)
-        results = (item for pool in self._pools for item in pool.receive().items())
-        return {i: one if isinstance(one, Exception) else (*one[:-1], snapshot(one[-1])) for i, one in results}
+        results = {index: result for pool in self._pools for index, result in pool.receive().items()}
+        if method == "score":
+            return results
+        return {i: one if isinstance(one, Exception) else (*one[:-1], snapshot(one[-1])) for i, one in results.items()}
 
     def close(self) -> None:
         with ExitStack() as closing:

@@ -3,13 +3,13 @@
 import json
 from importlib.resources import files
 
-import desk
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import desk
 from plain import LLAMA_SHAPE, random_policy, settings
 from support import Walk
 from tjpo_gym import GroupRunner, InputError, Turn

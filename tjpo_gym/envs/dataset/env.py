@@ -1,122 +1,179 @@
 """The Gymnasium environment `tjpo_gym/Dataset-v0`: prompts, a reward function, and Python functions as tools."""
 
-import json
-import math
-import os
+import time
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from typing import Any
 
 import gymnasium
 
 from tjpo_gym.contract.conventions import as_the_environment_saw
-from tjpo_gym.contract.replies import as_call, split_thought
-from tjpo_gym.envs.dataset.tools import Reward, Tool, find_functions
-from tjpo_gym.envs.dataset.rows import Row, load_rows
-from tjpo_gym.errors import InputError, require_choice, require_integer, require_number
-from tjpo_gym.records import Episode, Info
+from tjpo_gym.contract.replies import Parsed, as_call, write_call
+from tjpo_gym.envs.dataset.calling import find_functions
+from tjpo_gym.envs.dataset.completions import ByteEncoder, Encoder, Exchange, Transcript, completion_of
+from tjpo_gym.envs.dataset.rewards import Rewards
+from tjpo_gym.envs.dataset.rows import load_splits
+from tjpo_gym.envs.dataset.tools import Result, Tool, failure
+from tjpo_gym.errors import InputError, require_integer, require_positive
+from tjpo_gym.hashing import fingerprint
+from tjpo_gym.records import Episode, Info, Score, TrainerState, Unscored
 from tjpo_gym.spaces import String
-from tjpo_gym.text import encodable
+
+_DEFAULT_TOOL_TIMEOUT = 600.0
 
 
 class DatasetEnv(gymnasium.Env[str, str]):
-    """Poses a row's prompt. A tool call gets its result, and any other text is the answer, which ends the episode.
+    """Poses a row's prompt. A tool call gets its result, and any other reply is the answer, which ends the episode.
+
+    Every episode is scored when it ends. A `GroupRunner` has a group's episodes scored together, by `score_group`.
 
     Args:
-        data: A JSONL, JSON, CSV, TSV or Parquet file, a name on the Hugging Face hub, or a sequence of dicts. Each row
-            has a `prompt`, which is a string or a list of messages that ends with the user's.
-        reward: A function as TRL takes them, `f(prompts, completions, **columns)`, or several, which are added up.
+        data: A JSONL, JSON, CSV, TSV or Parquet file, a folder of them, a name on the Hugging Face hub, a sequence of
+            dicts, or a dict of such sequences by split.
+        reward: A function as TRL takes them, `f(prompts, completions, **columns)`, or several.
         tools: Python functions with type annotations. Both may also be given as `module:attribute`.
-        split: "train", "test" or "all". One prompt in five is a test prompt, unless the hub's set has both splits.
-        success_reward: The least reward that counts as a success.
-        max_steps: The replies after which an episode is truncated, with no reward. By default 8, or 1 with no tools.
+        split: "train", "test", "all" or one of the set's own. Where it holds none out, one question in five is a test.
+        success_reward: The least total reward of a success, or a dict of the least value by a function's name. By
+            default, each function that judges the answer must give 1.
+        max_steps: The replies after which an episode is truncated. By default 8, or 1 with no tools.
+        reward_weights: A weight for each reward function. By default, 1.
+        prompt_column: The column of the prompts. By default `prompt`, or else `messages`, `question` or `problem`.
+        test_data: Other data, which is the split "test". All other questions of `data` are then for training.
+        config: The configuration of a set on the hub or in a folder.
+        revision: The branch, tag or commit of a set on the hub.
+        tool_timeout: The seconds that the calls of one reply may take. By default, a run's `worker_timeout`, or 600.
+        format_1_split: Divide the rows as a stored run of format 1 did.
     """
 
     def __init__(
         self,
         *,
-        data: str | os.PathLike[str] | Sequence[Mapping[str, Any]] | None = None,
+        data: Any = None,
         reward: Any = None,
         tools: Any = (),
         split: str = "train",
-        success_reward: float = 1.0,
+        success_reward: float | Mapping[str, float] | None = None,
         max_steps: int | None = None,
+        reward_weights: Sequence[float] | None = None,
+        prompt_column: str | None = None,
+        test_data: Any = None,
+        config: str | None = None,
+        revision: str | None = None,
+        tool_timeout: float | None = None,
+        format_1_split: bool = False,
     ) -> None:
         if data is None or not reward:
             raise InputError(
                 "a dataset needs both its data and a reward function: --dataset FILE --reward module:name."
             )
-        require_choice("split", split, ("train", "test", "all"))
-        self._rewards = list(map(Reward, find_functions("reward", reward)))
         offered = list(map(Tool, find_functions("tools", tools or ())))
-        self._tools, self.tools = {tool.name: tool for tool in offered}, [tool.schema for tool in offered]
+        self._tools = {tool.name: tool for tool in offered}
         if len(self._tools) < len(offered):
             raise InputError(f"each tool needs a name of its own; got {', '.join(tool.name for tool in offered)}.")
-        self._rows, lacking = load_rows(data, split)
-        self.task_ids = tuple(self._rows)
-        self.split, self._success_reward = split, success_reward
+        self.tools = [tool.schema for tool in offered]
         self.max_steps = (8 if self._tools else 1) if max_steps is None else max_steps
         require_integer("max_steps", self.max_steps, 1)
-        require_number("success_reward", success_reward, -math.inf)
-        # For `completion_ids`. A run puts its tokenizer here, in place of bytes.
-        self._encode_completion: Callable[[str], Sequence[int]] = lambda text: encodable(text).encode()
-        columns = self._columns(self._rows[self.task_ids[0]], [{"content": ""}])
-        for function, name in ((one, name) for one in self._rewards for name in one.required):
-            needs = f"the reward function {function.name} needs the column {name!r}"
-            if name not in columns:
-                raise InputError(f"{needs}, which the data lacks; its arguments can be {', '.join(columns)}.")
-            if name in lacking and len(self._rewards) == 1:  # Of several functions, each may be for some rows only.
-                raise InputError(f"{lacking[name]}: {needs}.")
-        self.observation_space, self.action_space = String(), String(examples=("I do not know.",))
-        self.last_reply = ("", "")  # The whole reply and its thought, which `ParseAction` sets.
+        if tool_timeout is not None:
+            require_positive("tool_timeout", tool_timeout)
+        self.tool_timeout = tool_timeout
+
+        splits = load_splits(
+            data,
+            test_data,
+            prompt_column=prompt_column,
+            config=config,
+            revision=revision,
+            format_1_split=format_1_split,
+        )
+        self._rows = splits.rows(split)
+        self.split = split
+        self.task_ids = self._rows.task_ids
+        self.questions = self._rows.questions
+        self._rewards = Rewards(reward, reward_weights, success_reward, self._rows)
+        self.encoder: Encoder = ByteEncoder()  # A run puts its own here.
+        self.observation_space = String()
+        self.action_space = String(examples=("I do not know.",))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         super().reset(seed=seed)
         self._task_id = (options or {}).get("task_id") or self.task_ids[self.np_random.integers(len(self.task_ids))]
-        if self._task_id not in self._rows:
+        if self._task_id not in self._rows.by_id:
             raise InputError(f"task_id {self._task_id!r} is no row of the split {self.split}; take one from task_ids.")
-        prompt = self._rows[self._task_id]["prompt"]
-        *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        self.system_prompt = "\n\n".join(one["content"] for one in earlier if one["role"] == "system")
-        self.earlier_messages = [one for one in earlier if one["role"] != "system"]
-        self._completion: list[dict[str, Any]] = []
-        self.last_reply = ("", "")
+        messages = self._rows.by_id[self._task_id].messages
+        *earlier, last = messages
+        self.system_prompt = "\n\n".join(one["content"] for one in earlier if one["role"] in ("system", "developer"))
+        self.earlier_messages = [one for one in earlier if one["role"] not in ("system", "developer")]
+        self._task_key = fingerprint([(one["role"], one["content"]) for one in messages])
+        self._exchanges: list[Exchange] = []
+        self._open: Exchange | None = None  # The reply whose commands are being given.
+        self._replies = 0
+        self._answered_calls: set[str] = set()
+        self.scores_later = False  # A runner sets it after the reset, and then calls `score_group`.
         return last["content"], self._info()
 
+    def take_reply(self, reply: str, parsed: Parsed, is_whole: bool) -> None:
+        """Hear the whole reply from `ParseAction`, before its commands arrive as steps."""
+        self._open = Exchange(self._replies, reply, parsed, is_whole)
+        self._replies += 1
+        self._deadline = time.monotonic() + (self.tool_timeout or _DEFAULT_TOOL_TIMEOUT)
+
     def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
-        if not self._tools or (call := as_call(action)) is None:
-            # As in TRL, the reward function sees the thought before the answer too.
-            reply = self.last_reply[0] if split_thought(self.last_reply[0])[1].strip() == action else action
-            self._completion.append({"role": "assistant", "content": reply})
-            columns = self._columns(self._rows[self._task_id], self._completion)
-            reward = sum(function(columns, may_abstain=len(self._rewards) > 1) for function in self._rewards)
-            return "", reward, True, False, self._info(is_success=reward >= self._success_reward)
-        try:
-            require_choice("the tool", call["name"], self._tools)
-            value, valid = self._tools[call["name"]](call["arguments"]), True
-        except Exception as error:  # The model is told, and may try again.
-            value, valid = f"Error: {type(error).__name__}: {error}", False
-        result = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        self._completion += [
-            {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
-            {"role": "tool", "name": call["name"], "content": result},
+        if self._open is None:
+            self.take_reply(action, Parsed([action]), is_whole=True)
+        exchange = self._open
+        assert exchange is not None
+        if not exchange.calls:
+            self._exchanges.append(exchange)
+        call = as_call(action) if self._tools else None
+        if call is None:
+            self._open = None
+            return self._ending("", self._info(), answered=True)
+
+        result = self._run(call)
+        exchange.calls.append((call, result))
+        if result.valid:
+            self._answered_calls.add(write_call(call))
+        info = self._info(action_valid=result.valid)
+        if len(exchange.calls) == len(exchange.parsed.commands):
+            self._open = None
+            if self._replies >= self.max_steps:
+                return self._ending(result.text, info, answered=False)
+        return result.text, 0.0, False, False, info
+
+    def transcript(self) -> Transcript:
+        """Return what `score_group` needs of the episode that has just ended."""
+        return Transcript(self._task_id, tuple(self._exchanges))
+
+    def score_group(self, episodes: Sequence[Unscored], state: TrainerState) -> Callable[[], list[Score]]:
+        """Start to score episodes of one task, and return what waits for their scores."""
+        completions = [
+            completion_of(transcript, tokens, self.encoder, has_tools=bool(self._tools))
+            for transcript, tokens in episodes
         ]
-        return result, 0.0, False, False, self._info(action_valid=valid)
+        return self._rewards.call(self._rows.by_id[episodes[0].transcript.task_id], completions, state)
 
     @staticmethod
     def sketch(episode: Episode) -> dict[str, Any]:
         """List, for the report, the tools that were called."""
         calls = (as_call(step.command) for step in as_the_environment_saw(episode).steps)
-        return {"chain": [*(call["name"] for call in calls if call), "answer"]}
+        return {"chain": [call["name"] if call else "answer" for call in calls]}
 
-    def _info(self, *, is_success: bool = False, action_valid: bool = True) -> Info:
-        return {"task_id": self._task_id, "is_success": is_success, "action_valid": action_valid}
+    def _run(self, call: dict[str, Any]) -> Result:
+        if call["name"] not in self._tools:
+            return failure("ValueError", f"the tool must be one of {', '.join(map(repr, self._tools))}.")
+        return self._tools[call["name"]](call["arguments"], self._deadline - time.monotonic())
 
-    def _columns(self, row: Row, messages: list[dict[str, Any]]) -> dict[str, Any]:
-        """Return what TRL gives a reward function, for a batch of one completion."""
-        answer = messages[-1]["content"]
-        given = {"prompts": row["prompt"], "completions": answer if isinstance(row["prompt"], str) else messages}
-        given |= {"completion_ids": list(self._encode_completion(answer))}
-        given |= {name: value for name, value in row.items() if name not in ("prompt", *given)}
-        loggers = dict.fromkeys(("log_metric", "log_extra"), lambda *arguments, **options: None)
-        return {name: [deepcopy(value)] for name, value in given.items()} | loggers
+    def _ending(self, observation: str, info: Info, *, answered: bool) -> tuple[str, float, bool, bool, Info]:
+        if self.scores_later:
+            return observation, 0.0, answered, not answered, info
+        (score,) = self.score_group([Unscored(self.transcript(), ())], TrainerState())()
+        return observation, score.reward, answered, not answered, info | score.info
+
+    def _info(self, *, action_valid: bool = True) -> Info:
+        return {
+            "task_id": self._task_id,
+            "task_key": self._task_key,
+            # Without it, two tools that both answer "OK" would lead to one state, and the second look like a loop.
+            "state_key": fingerprint([self._task_key, self._answered_calls]),
+            "is_success": False,
+            "action_valid": action_valid,
+        }

@@ -1,132 +1,269 @@
-"""Reads a dataset's rows, checks them, and splits them by content."""
+"""Finds each row's prompt, and divides the rows into training and test rows that share no question."""
 
-import csv
-import glob
-import io
-import json
-import os
+import logging
 import re
-from collections.abc import Mapping, Sized
-from functools import lru_cache
-from pathlib import Path
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from tjpo_gym.chats import text_of
+from tjpo_gym.envs.dataset.sources import Part, load_parts, version_of
 from tjpo_gym.errors import InputError, require_choice
-from tjpo_gym.files import read_json_lines, read_text
 from tjpo_gym.hashing import derive_seed
 
-Row = dict[str, Any]
-
 _ONE_TEST_ROW_IN = 5
-_ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?")
+_OTHER_PROMPT_COLUMNS = ("messages", "question", "problem")
+# The words by which a set names a split that is not for training. The evaluation takes the first kind that it has.
+_HELD_OUT = ({"test", "testing"}, {"validation", "valid", "val", "dev", "eval", "evaluation", "holdout"})
 
 
-class Rows(NamedTuple):
-    """The rows of a split by task id, and for each column that some of them lack, the first such row."""
+class Row(NamedTuple):
+    """A row's columns as they were written, with the name of the one that has its prompt."""
+
+    columns: Mapping[str, Any]
+    prompt_column: str
+    question: str  # The user's last message, with each run of white space as one space.
+    origin: str
+
+    @property
+    def prompt(self) -> Any:
+        """The prompt as TRL passes it on. Of a whole chat, that is the messages up to the user's last one."""
+        prompt = self.columns[self.prompt_column]
+        return prompt if isinstance(prompt, str) else prompt[: _last_of_user(prompt) + 1]
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The prompt as messages whose content is text."""
+        if isinstance(self.prompt, str):
+            return [{"role": "user", "content": self.prompt}]
+        return [
+            {key: value for key, value in message.items() if value is not None} | {"content": text_of(message)}
+            for message in self.prompt
+        ]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one split by task id. All environments of a process share them."""
 
     by_id: dict[str, Row]
-    lacking: dict[str, str]
+
+    @cached_property
+    def task_ids(self) -> tuple[str, ...]:
+        return tuple(self.by_id)
+
+    @cached_property
+    def questions(self) -> dict[str, str]:
+        return {task_id: row.question for task_id, row in self.by_id.items()}
+
+    @cached_property
+    def columns(self) -> dict[str, str | None]:
+        """Each column's name, with the first row that lacks it if there is one."""
+        first_of_layout = {tuple(row.columns): row.origin for row in reversed(self.by_id.values())}
+        layouts = dict.fromkeys(tuple(row.columns) for row in self.by_id.values())
+        return {
+            name: next((first_of_layout[other] for other in layouts if name not in other), None)
+            for layout in layouts
+            for name in layout
+        }
 
 
-def load_rows(data: Any, split: str) -> Rows:
-    """Load a file, a name on the Hugging Face hub, or a sequence of dicts."""
-    if isinstance(data, Mapping) and "train" in data:
-        return _from_parts(data, "the data", split)
-    if not isinstance(data, str | os.PathLike):
-        if isinstance(data, Mapping) or not isinstance(data, Sized) or hasattr(data, "iloc"):
-            raise InputError(
-                f"data must be a file, a name on the hub or a sequence of dicts; got a {type(data).__name__}."
+class _Loaded(NamedTuple):
+    version: Any
+    sources: Any  # Kept, so that no other object gets their ids.
+    splits: "Splits"
+
+
+_RECENT: deque[_Loaded] = deque(maxlen=4)
+
+
+def load_splits(data: Any, test_data: Any, **options: Any) -> "Splits":
+    """Return the splits of a source. They are prepared once, since a runner makes hundreds of environments."""
+    sources = {"data": data, "test_data": test_data}
+    version = (options, version_of(sources))
+    for loaded in list(_RECENT):
+        with suppress(ValueError):  # Two arrays cannot say whether they are equal.
+            if loaded.version == version:
+                return loaded.splits
+    splits = Splits(data, test_data, **options)
+    _RECENT.appendleft(_Loaded((options, version_of(sources, copy=True)), sources, splits))
+    return splits
+
+
+class Splits:
+    """A source's rows by split. The arguments are those of `DatasetEnv`."""
+
+    def __init__(
+        self,
+        data: Any,
+        test_data: Any,
+        *,
+        prompt_column: str | None,
+        config: str | None,
+        revision: str | None,
+        format_1_split: bool,
+    ) -> None:
+        parts = load_parts(data, config, revision)
+        self._origin = ", ".join(part.origin for part in parts.values())
+        self._own = _numbered(parts, prompt_column)
+        self._test_parts = {}
+        if test_data is not None:
+            self._test_parts = _numbered(parts if test_data is data else load_parts(test_data), prompt_column, "test ")
+        self._format_1_split = format_1_split
+        self._chosen: dict[str, Rows] = {}
+
+    def rows(self, split: str) -> Rows:
+        if split not in self._chosen:
+            require_choice("split", split, dict.fromkeys(["train", "test", "all", *filter(None, self._own)]))
+            if not (by_id := self._choose(split)):
+                raise InputError(
+                    f'{self._origin} has no row in the split "{split}"; add rows with other questions or, to hold '
+                    "nothing out, pass --env-kwargs split=all --eval-split all."
+                )
+            self._chosen[split] = Rows(by_id)
+        return self._chosen[split]
+
+    def _choose(self, split: str) -> dict[str, Row]:
+        if split == "all":
+            return _joined(self._own, self._own)
+        if split not in ("train", "test"):
+            return self._own[split]
+        train, test = self._as_in_format_1() if self._format_1_split else self._divided()
+        if split == "test":
+            return test
+        held_out = [*_joined(self._own, filter(_is_held_out, self._own)).values(), *test.values()]
+        kept = train if self._format_1_split else _without_questions(train, held_out)
+        if len(kept) < len(train):
+            logging.getLogger(__name__).warning(
+                "Warning: %d training rows of %s ask a held-out question, and are left out.",
+                *(len(train) - len(kept), self._origin),
             )
-        return _rows_of(data, "the data", split)
-    path = Path(data).expanduser()
-    if path.is_file():
-        return _from_file(path, split, (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size))
-    if path.suffix in _ENDINGS or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(data)):
-        raise InputError(f"there is no file {path}; give the rows as --dataset FILE, or --env-kwargs data=FILE.")
-    return _from_hub(str(data), split)
+        return kept
+
+    def _divided(self) -> tuple[dict[str, Row], dict[str, Row]]:
+        others = [name for name in self._own if not _is_held_out(name)]
+        train = _joined(self._own, [name for name in others if name.lower().startswith("train")] or others)
+        if self._test_parts:
+            return train, self._separate_test()
+        if names := _test_names(self._own):
+            return train, _joined(self._own, names)
+        test = {task_id: row for task_id, row in train.items() if is_test(row.question)}
+        return {task_id: row for task_id, row in train.items() if task_id not in test}, test
+
+    def _separate_test(self) -> dict[str, Row]:
+        return _joined(self._test_parts, _test_names(self._test_parts) or self._test_parts)
+
+    def _as_in_format_1(self) -> tuple[dict[str, Row], dict[str, Row]]:
+        """Give a stored run of format 1 the rows that it has trained on, and hold out only questions that they lack."""
+        if {"train", "test"} <= self._own.keys():
+            train, test = self._own["train"], self._own["test"]
+        else:
+            train, test = {}, {}
+            for number, row in enumerate(_joined(self._own, self._own).values(), start=1):
+                side = test if is_test("\n".join(message["content"] for message in row.messages)) else train
+                side[f"row {number}"] = row
+        return train, _without_questions(self._separate_test() or test, train.values())
 
 
 def is_test(text: str) -> bool:
-    """Say whether a prompt is held out. That goes by its words, so that a repeated one is always on one side."""
+    """Say whether a question is held out. That goes by its words, so that a repeated one is always on one side."""
     return derive_seed(text.split()) % _ONE_TEST_ROW_IN == 0
 
 
-@lru_cache(maxsize=4)  # A runner makes hundreds of environments.
-def _from_file(path: Path, split: str, version: object) -> Rows:
-    require_choice(f"the ending of {path}", ending := path.suffix.lower(), _ENDINGS)
-    if ending.startswith(".json"):  # `datasets` would turn the answer "2024-05-01" into a time, and name no line.
-        return _rows_of(read_json_lines(path), str(path), split)
-    if ending == ".parquet":
-        return _from_parts(_load_dataset(str(path), "parquet", data_files=glob.escape(str(path))), str(path), split)
-    return _rows_of(_table(path), str(path), split)
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """Find a column by its name or, as a header may have it, in other letter case or with spaces for underscores."""
+    if name in columns:
+        return name
+    found = [column for column in columns if _words_of(str(column)) == _words_of(name)]
+    if len(found) > 1:
+        raise InputError(f"both {found[0]!r} and {found[1]!r} could be the column {name!r}; rename one.")
+    return found[0] if found else None
 
 
-@lru_cache(maxsize=4)
-def _from_hub(name: str, split: str) -> Rows:
-    return _from_parts(_load_dataset(name, name), name, split)
+def _words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
 
 
-def _from_parts(parts: Mapping[str, Any], source: str, split: str) -> Rows:
-    if split != "all" and {"train", "test"} <= set(parts):
-        return _rows_of(parts[split], f"{source} ({split})", "all", prefix=f"{split} row")
-    return _rows_of([row for part in parts.values() for row in part], source, split)
+def _is_held_out(split: str) -> bool:
+    return any(words.intersection(re.findall("[a-z]+", split.lower())) for words in _HELD_OUT)
 
 
-def _table(path: Path) -> list[Row]:
-    """Read a CSV file. A column becomes numbers only if JSON would read all of it so, which keeps "007" as it is."""
-    text = read_text(path)
-    separator = max(",;\t", key=text.partition("\n")[0].count)  # A header has no prose that could hold another.
-    lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    header, *body = [cells for cells in lines if any(cells)] or [[]]
-    for number, cells in enumerate(body, start=1):
-        if any(cells[len(header) :]):
+def _test_names(splits: Collection[str]) -> list[str]:
+    if "test" in splits:
+        return ["test"]
+    for words in _HELD_OUT:
+        if names := [name for name in splits if words.intersection(re.findall("[a-z]+", name.lower()))]:
+            return names
+    return []
+
+
+def _joined(parts: Mapping[str, dict[str, Row]], names: Iterable[str]) -> dict[str, Row]:
+    return {task_id: row for name in names for task_id, row in parts[name].items()}
+
+
+def _without_questions(rows: dict[str, Row], others: Iterable[Row]) -> dict[str, Row]:
+    questions = {row.question for row in others}
+    return {task_id: row for task_id, row in rows.items() if row.question not in questions}
+
+
+def _numbered(parts: Mapping[str, Part], prompt_column: str | None, prefix: str = "") -> dict[str, dict[str, Row]]:
+    """Check each part's rows, and give each its task id."""
+    numbered: dict[str, dict[str, Row]] = {}
+    for split, part in parts.items():
+        if not part.rows and len(parts) > 1:
+            continue
+        column = _prompt_column(part, prompt_column)
+        name = f"{prefix}row" if len(parts) == 1 else f"{prefix}{split} row"
+        numbered[split] = {
+            f"{name} {number}": _row(columns, column, f"{part.origin}, row {number}")
+            for number, columns in enumerate(part.rows, start=1)
+        }
+        last = numbered[split][f"{name} {len(part.rows)}"]
+        if last.question.lower().rstrip(":") in ("total", "totals", "grand total"):
             raise InputError(
-                f"{path}, row {number} has more cells than the header; quote a text that has {separator!r}."
+                f"{last.origin} looks like a spreadsheet's total; delete it, or move it up if it is a task."
             )
-    rows: list[Row] = [
-        {name.strip(): cell for name, cell in zip(header, cells, strict=False) if cell} for cells in body
-    ]
-    for name in set(map(str.strip, header)) - {"prompt"}:
-        filled = [row for row in rows if name in row]
-        for row in filled if all(_NUMBER.fullmatch(row[name]) for row in filled) else ():
-            row[name] = json.loads(row[name])
-    return rows
+    return numbered
 
 
-def _load_dataset(source: str, name: str, **options: Any) -> Any:
-    import datasets
+def _prompt_column(part: Part, named: str | None) -> str:
+    columns = dict.fromkeys(name for row in part.rows if isinstance(row, Mapping) for name in row)
+    if column := find_column(named or "prompt", columns):
+        return column
+    if not columns:
+        raise InputError(f"{part.origin} has no row with named columns.")
+    found = [] if named else [one for name in _OTHER_PROMPT_COLUMNS if (one := find_column(name, columns))]
+    if len(found) == 1:
+        return found[0]
+    fault = f"no column {named or 'prompt'!r}" + (f", and {' or '.join(found)} could be meant" if found else "")
+    raise InputError(
+        f"{part.origin} has {fault}; name the prompt's column with --prompt-column. Its columns, which a table names "
+        f"in its first line, are {list(columns)!r:.300}."
+    )
 
-    datasets.disable_progress_bars()
-    try:
-        return datasets.load_dataset(name, **options)
-    except Exception as error:
-        raise InputError(f"{source} cannot be read as a dataset: {error.__cause__ or error!r}.") from error
 
-
-def _rows_of(rows: Any, source: str, split: str, prefix: str = "row") -> Rows:
-    kept = {}
-    for number, row in enumerate(rows, start=1):
-        match row:
-            case {"prompt": str(prompt)} if prompt.strip():
-                pass
-            case {"prompt": [*_, {"role": "user"}] as messages} if all(map(_is_message, messages)):
-                prompt = "\n".join(message["content"] for message in messages)
-            case _:
-                raise InputError(
-                    f"{source}, row {number}: a row needs a `prompt`, which is a string or a list of messages with "
-                    f"`role` and a string as `content` that ends with the user's; this one is {row!r:.200}."
-                )
-        if split in ("all", "test" if is_test(prompt) else "train"):
-            kept[f"{prefix} {number}"] = dict(row)
-    if not kept:
+def _row(columns: Any, prompt_column: str, origin: str) -> Row:
+    prompt = columns.get(prompt_column) if isinstance(columns, Mapping) else None
+    question = prompt if isinstance(prompt, str) else ""
+    if isinstance(prompt, list):
+        try:
+            texts = list(map(text_of, prompt))
+        except TypeError as error:
+            raise InputError(f"{origin}: in `{prompt_column}`, {error}.") from None
+        last = _last_of_user(prompt)
+        # A whole chat may go on with its answer. In a `prompt`, that would be a start for the model to continue.
+        if last == len(prompt) - 1 >= 0 or (last >= 0 and prompt_column.lower() != "prompt"):
+            question = texts[last]
+    if not question.strip():
         raise InputError(
-            f'{source} has no row in the split "{split}"; add rows, or pass --env-kwargs split=all --eval-split all.'
+            f"{origin}: a row needs a `{prompt_column}`, which is a text or a list of messages that ends with the "
+            f"user's; this one is {columns!r:.200}."
         )
-    empty = dict.fromkeys(name for row in kept.values() for name in row)
-    lacking = {name: f"{source}, {task}" for task, row in reversed(kept.items()) for name in empty.keys() - row}
-    return Rows({task: empty | row for task, row in kept.items()}, lacking)
+    return Row(dict(columns), prompt_column, " ".join(question.split()), origin)
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+def _last_of_user(messages: list[Any]) -> int:
+    return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)

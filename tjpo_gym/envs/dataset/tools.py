@@ -1,75 +1,59 @@
-"""Calls the user's reward functions and tools, which may be asynchronous."""
+"""A Python function as a tool: its JSON schema, and a call that gives a result whatever the function does."""
 
-import asyncio
 import inspect
-import math
-import threading
-from collections.abc import Callable, Mapping
+import json
+import logging
+import pickle
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from tjpo_gym.contract.descriptor_names import import_attribute
+from tjpo_gym.envs.dataset.calling import OutOfTime, attempt, name_of
 from tjpo_gym.errors import InputError
 
 
-def find_functions(setting: str, given: Any) -> list[Callable]:
-    """Return the functions that `module:attribute`, a function or a list of either stands for."""
-    found = import_attribute(setting, given) if isinstance(given, str) else given
-    if isinstance(found, list | tuple):
-        return [function for one in found for function in find_functions(setting, one)]
-    if not callable(found):
-        raise InputError(f"{setting} must be a function or a list of functions; got {found!r:.100}.")
-    return [found]
+class Result(NamedTuple):
+    """What a call gave."""
+
+    text: str  # For the model.
+    content: Any  # For a reward function, as in TRL: a list stays a list, and anything else is its `str`.
+    valid: bool = True
 
 
-class Reward:
-    """A reward function as TRL calls it, by keyword, for a batch of one completion."""
-
-    def __init__(self, function: Callable) -> None:
-        self._function, self.name = function, _name_of(function)
-        self._parameters = inspect.signature(function).parameters
-        named = [one for one in self._parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        self.required = [one.name for one in named if one.default is one.empty]
-        self._takes_all = any(one.kind is one.VAR_KEYWORD for one in self._parameters.values())
-
-    def __call__(self, columns: Mapping[str, Any], *, may_abstain: bool) -> float:
-        arguments = {name: value for name, value in columns.items() if self._takes_all or name in self._parameters}
-        given = _awaited(self._function(**arguments))
-        match given.tolist() if hasattr(given, "tolist") else given:
-            case [Real() | np.bool_() as value] if math.isfinite(value):
-                return float(value)
-            case [None] if may_abstain:  # In TRL, that says that this function does not apply.
-                return 0.0
-        raise InputError(
-            f"the reward function {self.name} must give a list with a finite number for each completion; "
-            f"for one completion it gave {given!r}."
-        )
+def failure(kind: str, message: str) -> Result:
+    return Result(f"Error: {kind}: {message}", str({"error": message}), valid=False)
 
 
 class Tool:
     """A typed function with its JSON schema. A call's arguments are checked against the annotations."""
 
     def __init__(self, function: Callable) -> None:
-        self.name, plain = _name_of(function), _as_plain_function(function)
+        self.name = name_of(function)
         if not self.name.isidentifier():
             raise InputError(f"a tool needs a name for the model to call, so write it with def; got {self.name}.")
+        plain = _as_plain_function(function)
         try:
             self._adapter = TypeAdapter[Any](plain)
             self.schema = self._schema_of(plain)
         except PydanticUserError as error:
             raise InputError(f"the tool {self.name} has arguments that JSON cannot hold: {error.message}") from error
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+    def __call__(self, arguments: Mapping[str, Any], seconds: float) -> Result:
+        """Run the function for up to `seconds`. Any failure is the result, so that the model may try again."""
+        if seconds <= 0:
+            return failure("TimeoutError", "the calls before this one took all the time.")
+        outcome = attempt(partial(self._adapter.validate_python, arguments), seconds)
+        error = outcome.exception()
+        if isinstance(error, OutOfTime):
+            _warn_of_timeout(self.name)
+            return failure("TimeoutError", f"{self.name} did not answer in time.")
         try:
-            return _awaited(self._adapter.validate_python(arguments))
-        except ValidationError as error:  # Its own text has links, which would take up much of the model's prompt.
-            faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
-            raise TypeError("; ".join(faults)) from error
+            return _result_of(outcome.result()) if error is None else _failure_of(error)
+        except Exception as fault:
+            return failure(type(fault).__name__, f"what {self.name} gave cannot be written as text.")
 
     def _schema_of(self, function: Callable) -> dict[str, Any]:
         """Describe it as transformers does, or by its annotations alone if its docstring leaves an argument out."""
@@ -85,10 +69,6 @@ class Tool:
         return {"type": "function", "function": described}
 
 
-def _name_of(function: Callable) -> str:
-    return getattr(function.func if isinstance(function, partial) else function, "__name__", type(function).__name__)
-
-
 def _as_plain_function(tool: Callable) -> Any:
     """Wrap a partial, a cached function or a callable object, which neither transformers nor pydantic describes."""
     if inspect.isfunction(tool) or inspect.ismethod(tool):
@@ -99,18 +79,36 @@ def _as_plain_function(tool: Callable) -> Any:
     def function(*arguments: Any, **options: Any) -> Any:
         return tool(*arguments, **options)
 
-    function.__name__, function.__doc__ = _name_of(tool), inner.__doc__
+    function.__name__, function.__doc__ = name_of(tool), inner.__doc__
     function.__annotations__ = {one.name: one.annotation for one in free if one.annotation is not one.empty}
     vars(function)["__signature__"] = inspect.Signature(free)
     return function
 
 
-def _awaited(value: Any) -> Any:
-    return asyncio.run_coroutine_threadsafe(value, _event_loop()).result() if inspect.iscoroutine(value) else value
+def _result_of(value: Any) -> Result:
+    if isinstance(value, Iterator):  # Its `str` is an address, and it may have no end.
+        raise TypeError
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    except TypeError:  # JSON has no such keys.
+        text = str(value)
+    if not isinstance(value, list):
+        return Result(text, str(value))
+    try:  # A copy, which the tool's later calls leave as it is and which a worker can send.
+        return Result(text, pickle.loads(pickle.dumps(value)))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return Result(text, json.loads(text))
+
+
+def _failure_of(error: BaseException) -> Result:
+    if isinstance(error, ValidationError):  # Its own text has links, which would take up much of the model's prompt.
+        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
+        return failure("TypeError", "; ".join(faults))
+    return failure(type(error).__name__, str(error))
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Start the one loop for all calls, since a client that they share belongs to the loop that first used it."""
-    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
-    return loop
+def _warn_of_timeout(name: str) -> None:
+    logging.getLogger(__name__).warning(
+        "Warning: the tool %s hung, so the model got an error. If it is only slow, raise --worker-timeout.", name
+    )

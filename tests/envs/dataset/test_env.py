@@ -3,28 +3,14 @@ import csv
 import json
 from functools import lru_cache, partial
 
-import desk
-import gymnasium
-import numpy as np
 import pytest
 
-from tjpo_gym import InputError
-from tjpo_gym.wrappers import ParseAction
+import desk
+from desk import call, make, started
+from tjpo_gym import GroupRunner, InputError, Reply
+from tjpo_gym.routes import erase_loops
 
 CHAT = [{"role": "user", "content": "Where is Ada?"}]
-
-
-def make(data=desk.ROWS[:1], **kwargs):
-    return gymnasium.make("tjpo_gym/Dataset-v0", **{"data": data, "reward": desk.score, "split": "all"} | kwargs)
-
-
-def started(*args, **kwargs):
-    (env := make(*args, **kwargs)).reset(seed=0)
-    return env
-
-
-def call(tool, **arguments):
-    return json.dumps({"name": tool, "arguments": arguments})
 
 
 def prompts_of(env):
@@ -74,36 +60,6 @@ def test_the_schemas_are_those_of_transformers():
         "enum": ["+", "-"],
         "type": "string",
     }
-
-
-def test_a_reward_function_gets_what_trl_would_give_it():
-    seen = []
-
-    async def note(prompts, completions, completion_ids, log_metric, **columns):
-        log_metric("length", 1)
-        seen.append((prompts, completions, columns["city"], len(completion_ids)))
-        return np.array([0.25])
-
-    env = ParseAction(make([{"prompt": CHAT, "city": "Lima"}], reward=note, tools=desk.TOOLS), reply_format="raw")
-    env.reset(seed=0)
-    env.step(call("locate", name="Ada"))
-    assert env.step("<think>So.</think> Lima")[1] == 0.25
-    function = {"name": "locate", "arguments": {"name": "Ada"}}
-    messages = [
-        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]},
-        {"role": "tool", "name": "locate", "content": "Lima"},
-        {"role": "assistant", "content": "<think>So.</think> Lima"},
-    ]
-    assert seen == [([CHAT], [messages], ["Lima"], 1)]
-
-
-def test_trls_own_reward_functions_work_and_add_up():
-    rewards = pytest.importorskip("trl.rewards")
-    functions = [rewards.think_format_reward, rewards.get_soft_overlong_punishment(10, 5), lambda **kwargs: [None]]
-    env = ParseAction(make([{"prompt": CHAT}], reward=functions), reply_format="tool-calls")
-    for reply, total in {"<think>Hm.</think> Lima": 1 - 1, "Lima": 0 + 0, "In Lima": 0 - 2 / 5}.items():
-        env.reset(seed=0)
-        assert env.step(reply)[1] == pytest.approx(total)
 
 
 def test_the_split_goes_by_content():
@@ -158,6 +114,8 @@ def test_values_reach_the_reward_function_as_they_were_written(tmp_path):
         ({"tools": "desk:CITIES"}, "tools must be a function or a list"),
         ({"tools": [desk.add, desk.add]}, "a name of its own"),
         ({"tools": [lambda: 0]}, "write it with def"),
+        ({"reward_weights": [1, 2]}, "a number for each of score"),
+        ({"success_reward": {"scor": 1}}, "must be one of 'score'"),
         ({"data": iter(desk.ROWS)}, "got a list_iterator"),
         ({"split": "test"}, 'no row in the split "test"'),
     ],
@@ -171,12 +129,6 @@ def test_a_broken_line_is_named(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n\n{"prompt": "b",}\n')
     with pytest.raises(InputError, match=r"rows\.jsonl, line 3"):
         make(path)
-
-
-@pytest.mark.parametrize("given", [["1"], [float("nan")], [None], 1.0, [1.0, 2.0]], ids=str)
-def test_a_reward_that_is_no_number_is_named(given):
-    with pytest.raises(InputError, match="must give a list with a finite number"):
-        started(reward=lambda **kwargs: given).step("Lima")
 
 
 def test_wrapped_and_asynchronous_tools_work_and_share_one_loop():
@@ -194,16 +146,21 @@ def test_wrapped_and_asynchronous_tools_work_and_share_one_loop():
     assert len(loops) == 1
 
 
-def test_a_csv_column_becomes_numbers_only_if_nothing_is_lost(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("prompt, count, code\n1,14,00100\n2,-0.5,7\n")
-    seen = []
-    env = make(path, reward=lambda prompts, count, code: seen.append(prompts + count + code) or [np.True_])
-    env.reset(options={"task_id": "row 1"})
-    assert (env.step("Here.")[1], seen) == (1, [["1", 14, "00100"]])
-
-
 def test_a_dataset_with_its_own_splits_keeps_them():
     from datasets import Dataset, DatasetDict
 
     parts = DatasetDict(train=Dataset.from_list(desk.ROWS[:3]), test=Dataset.from_list(desk.ROWS[3:5]))
     assert prompts_of(make(parts, split="test")) == [row["prompt"] for row in desk.ROWS[3:5]]
+
+
+def test_calls_with_equal_results_stay_on_the_route():
+    def book() -> str:
+        return "OK"
+
+    def email() -> str:
+        return "OK"
+
+    with GroupRunner(lambda: make(tools=[book, email]), group_size=1) as runner:
+        replies = iter([call("book"), call("email"), call("email"), "Lima"])
+        (group,) = runner.collect(lambda turns: [Reply(next(replies))], [0])
+    assert [step.action for step in erase_loops(group.episodes[0]).steps] == [call("book"), call("email"), "Lima"]

@@ -1,0 +1,68 @@
+"""Decides whether the code that a stored folder names may be imported. The folder may be someone else's."""
+
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tjpo_gym.contract.imports import locations_of
+from tjpo_gym.errors import InputError
+
+_CODE = re.compile(r"([\w.]+):(.*)", re.DOTALL)
+# These only compute a number from text, whatever they are given.
+_HARMLESS = re.compile(r"trl\.rewards(\.\w+)?:\w+_reward|tjpo_gym\.templates:[A-Z]\w+")
+
+
+def require_trust(folder: Path, settings: Mapping[str, Any], typed: Sequence[str] = ()) -> None:
+    """Refuse settings from `folder` that name any module but the user's own, unless the user has `typed` that name.
+
+    A module is the user's own if it lies neither in the folder nor in Python's installation, whose functions, such as
+    `os:system`, would run whatever the folder's model writes.
+    """
+    for setting, name in _names_in(settings):
+        if not (found := _CODE.fullmatch(name)) or _HARMLESS.fullmatch(name) or any(name in word for word in typed):
+            continue
+        module, attribute = found.groups()
+        if setting == "env" and module in sys.modules:  # It is only imported, and that has happened.
+            continue
+        reaches_further = setting != "env" and "." in attribute  # As `my_env:os.system` does.
+        if reaches_further or not _is_own(module.partition(".")[0], folder):
+            raise InputError(
+                f"{folder} names the code {name!r} as its {setting}, which is no module of yours outside that folder. "
+                "If you trust it, pass --trust-remote-code."
+            )
+
+
+def _names_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for setting, value in settings.items():
+        if setting in ("env_kwargs", "eval_env_kwargs"):
+            yield from _names_in({key: value[key] for key in ("reward", "tools") if key in value})
+        elif setting in ("env", "descriptor", "reply_format", "reward", "tools"):
+            yield from ((setting, name) for name in _texts_in(value))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from value.split(",")
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _texts_in(part)
+
+
+def _is_own(package: str, folder: Path) -> bool:
+    if package == "__main__":
+        return True
+    if package in sys.stdlib_module_names or package == "tjpo_gym":
+        return False
+    folder = folder.resolve()
+    installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+    for location in locations_of(package):
+        # The folder may hold a link to elsewhere, or be part of a package that came with it.
+        for path in (location.parent.resolve() / location.name, location.resolve()):
+            if any(map(path.is_relative_to, [folder, *installed])) or folder.is_relative_to(path):
+                return False
+            if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+                return False
+    return True

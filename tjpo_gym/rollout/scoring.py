@@ -1,0 +1,55 @@
+"""Scores a group's episodes together once all have ended, for an environment that offers `score_group`."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+
+import gymnasium
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.records import Episode, Score
+
+TRANSCRIPT = "transcript_to_score"  # The key of `info` under which it travels from a pool to the runner.
+
+_BLIND_TO_REWARDS = (
+    OrderEnforcing,
+    PassiveEnvChecker,
+    TimeLimit,
+    gymnasium.ObservationWrapper,
+    gymnasium.ActionWrapper,
+)
+
+
+def can_score_later(env: gymnasium.Env) -> bool:
+    """Say whether the reward may come after the last step. It may not if a wrapper would read or change it there."""
+    if not optional_attribute(env, "score_group"):
+        return False
+    while isinstance(env, gymnasium.Wrapper):
+        is_blind = isinstance(env, _BLIND_TO_REWARDS) or type(env).__module__.startswith("tjpo_gym.")
+        if getattr(env, "reads_rewards", not is_blind):
+            _warn_of_wrapper(type(env).__name__)
+            return False
+        env = env.env
+    return True
+
+
+def with_score(episode: Episode, score: Score) -> Episode:
+    """Add a score to the episode's last step."""
+    *earlier, last = episode.steps
+    last = replace(last, reward=last.reward + score.reward, info=last.info | score.info)
+    return replace(episode, steps=(*earlier, last), success=score.info["is_success"])
+
+
+def is_scored(episode: Episode) -> bool:
+    """Say whether an episode counts. It does not if each of its reward functions gave None."""
+    return episode.steps[-1].info.get("is_scored", True)
+
+
+@cache
+def _warn_of_wrapper(name: str) -> None:
+    logging.getLogger(__name__).warning(
+        "Warning: the wrapper %s may need the reward within the step, so each episode is scored alone. If it does "
+        "not, set its `reads_rewards` to False, and a group's completions are scored together.",
+        name,
+    )

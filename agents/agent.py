@@ -10,7 +10,8 @@ import gymnasium
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.environments import eval_kwargs_of, with_arguments, wrap
+from tjpo_gym.agents.environments import wrap
+from tjpo_gym.agents.eval_arguments import eval_kwargs_of, with_arguments
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.pretrained import checkpoint_layers, load_pretrained

@@ -9,6 +9,7 @@ import tyro
 
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.config import DATASET_ENV
+from tjpo_gym.agents.eval_arguments import with_arguments
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.sharing import shareable
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
@@ -96,15 +97,15 @@ def main(arguments: Sequence[str]) -> None:
     options = tyro.cli(Options, prog="tjpo eval", args=normalized(arguments, Options), registry=REGISTRY)
     _check_available(options.out, options.overwrite)
     name, training = run_folder.locate_model(options.player)
+    config = _settings(options, training)
+    if training and not options.trust_remote_code:
+        require_trust(run_folder.folder_of(options.player), vars(config), typed=arguments)
 
     # Imported late, as they load SciPy and torch, which --help and a wrong flag should not wait for.
     from tjpo_gym.agents import evaluation
     from tjpo_gym.agents.environments import Environments
     from tjpo_gym.scripts.summary import finish
 
-    config = _settings(options, training)
-    if training and not options.trust_remote_code:
-        require_trust(run_folder.folder_of(options.player), vars(config), typed=arguments)
     environments = Environments(config, None, None, intervention=options.intervention, is_evaluation=True)
     if training and training.get("made_env_in_python"):
         environments.held_out = False  # Nothing says which tasks that environment trained on.
@@ -132,8 +133,6 @@ def _check_available(folder: Path | None, overwrite: bool) -> None:
 
 
 def _settings(options: Options, training: dict[str, Any] | None) -> TrainConfig:
-    from tjpo_gym.agents.environments import with_arguments
-
     if options.preset:
         require_choice("the preset", options.preset, PRESETS)
         base = PRESETS[options.preset][1]

@@ -49,7 +49,7 @@ ORDERS = {
         "policy",
         "optim",
         "run",
-        "environments leaks solving agent export demonstrations warm_start evaluation",
+        "eval_arguments environments leaks solving agent export_example export demonstrations warm_start evaluation",
     ],
 }
 ORDERS["agents"] += ["trainer", "pipeline", "launch"]

@@ -1,4 +1,4 @@
-"""public_names.txt is a promise: a release may add to it, but never change or remove anything."""
+"""public_names.txt lists the public names and flags, so that none changes unnoticed."""
 
 import dataclasses
 import importlib

@@ -161,10 +161,13 @@ def test_an_export_with_a_tied_and_adapted_head_is_the_model_that_was_trained(sm
         "tied"
     )
     taught = {"warm_start_from": "random", "warm_start_steps": 4, "warm_start_learning_rate": 0.05}
-    quick_run(env="mine:Doors-v0", model="tied", lora_rank=2, lora_targets=(target,), **taught)
+    quick_run(
+        env="mine:Doors-v0", model="tied", lora_rank=2, lora_targets=(target,), iterations=1, kl_weight=1, **taught
+    )
+    assert json.loads(Path("run/metrics.jsonl").read_bytes())["sampler_gap"] < 1e-4
     assert tjpo("export run --out export") == 0
     models = [load("run").policy.model, *map(AutoModelForCausalLM.from_pretrained, ("export", "tied"))]
-    trained, exported, base = (model(torch.tensor([[1, 2, 3]])).logits for model in models)
+    trained, exported, base = (model(torch.arange(models[1].config.vocab_size)[None]).logits for model in models)
     assert (trained - exported).abs().max() < 1e-4 < 0.01 < (trained - base).abs().max()
 
 

@@ -109,6 +109,7 @@ class Environments:
             split = optional_attribute(env, "split", None if make_env else config.env_kwargs.get("split"))
             self._cases = Constraint(env).cases if config.request_rate else ()
             questions = _questions_of(env)
+            self._other_held_out = env.get_wrapper_attr("held_out_questions") - questions if questions else set()
             if env.has_wrapper_attr("tool_timeout"):  # The tool's own limit comes first, and the episode goes on.
                 self._pool_options["timeout"] += env.get_wrapper_attr("tool_timeout") or config.worker_timeout
         with _opened(make_for_evaluation) as env:
@@ -129,6 +130,7 @@ class Environments:
         if intervention:
             blocked = {case_id(case): case.blocked for case in cases}
             self.eval_tasks = evenly_spaced_by_kind(blocked, config.eval_tasks)
+        self.tasks_not_played = len(tasks) - len(self.eval_tasks)
 
         probe = partial(random_groups, self._make_bare, max_envs=self._max_envs, **self._pool_options)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, config.descriptor)
@@ -161,8 +163,10 @@ class Environments:
 
     def held_out_prompts(self) -> set[str]:
         """Return the texts that pose the evaluation's tasks and, as far as a sample shows, no training task."""
-        if not self.held_out or self._eval_questions:
-            return self._eval_questions if self.held_out else set()
+        if not self.held_out:
+            return set()
+        if self._eval_questions:  # A set's validation split is held out too.
+            return self._eval_questions | self._other_held_out
         training = [derive_seed("held out", index) for index in range(_TRAINING_TASKS_SAMPLED)]
         return self._openings(self._make_bare_eval, self.eval_tasks) - self._openings(self._make_bare, training)
 

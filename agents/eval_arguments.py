@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.run.sharing import is_data_mark, is_withheld, shareable
+from tjpo_gym.agents.config import DATASET_ENV, TrainConfig
+from tjpo_gym.agents.run.sharing import is_withheld, shareable
 from tjpo_gym.files import TEXT_ENDINGS, ending_of, read_rows
 
 
@@ -19,22 +19,32 @@ def eval_kwargs_of(config: TrainConfig) -> dict[str, Any]:
     return arguments
 
 
+def with_test_file(config: TrainConfig) -> TrainConfig:
+    """Make a run's separate test file its dataset's `test_data`, so that training takes all other questions."""
+    is_read_otherwise = config.eval_env_kwargs.keys() & {"config", "revision", "prompt_column"}
+    if not config.has_test_file or is_read_otherwise or config.env_kwargs.get("as_in_format_1"):
+        return config
+    others = dict(config.eval_env_kwargs)
+    return replace(config, env_kwargs=config.env_kwargs | {"test_data": others.pop("data")}, eval_env_kwargs=others)
+
+
 def with_arguments(config: TrainConfig, given: Mapping[str, Any]) -> TrainConfig:
     """Add arguments for the evaluation to a stored run's. One that the run withholds is the training's again too."""
     again = {name: value for name, value in given.items() if is_withheld(config.env_kwargs.get(name))}
-    rows = config.env_kwargs.get("data")
-    if "data" in again and is_data_mark(rows) and not _has_rows(again["data"], rows):
-        # These are other rows than those of the training, so all of them are evaluated, and none is known to be new.
-        again["split"] = "all"
-        given = {"test_data": given["data"], **given} if config.eval_split == "test" else given
-    elif "data" in again and "test_data" in config.env_kwargs:  # The evaluation has data of its own.
-        given = {name: value for name, value in given.items() if name != "data"}
-        if "test_data" in given and "data" in config.eval_env_kwargs:
-            given["data"] = given["test_data"]
+    if config.env == DATASET_ENV:  # The training set is opened too, and its own functions may be gone.
+        again |= {name: given[name] for name in ("reward", "reward_weights", "tools") if name in given}
+    is_new_data = config.env == DATASET_ENV and "data" in again and "split" not in given
+    if is_new_data and not _is_what_was_withheld(given["data"], config.env_kwargs["data"]):
+        # All of these rows are evaluated. Since the training's are unknown, none counts as held out.
+        again |= {"split": "all", "test_data": None}
+        given = {"test_data": given["data"], **given}
     return replace(config, env_kwargs=config.env_kwargs | again, eval_env_kwargs=config.eval_env_kwargs | dict(given))
 
 
-def _has_rows(data: Any, mark: Any) -> bool:
-    if isinstance(data, str | Path) and ending_of(data) in TEXT_ENDINGS:
-        data = read_rows(Path(data).expanduser())
+def _is_what_was_withheld(data: Any, mark: Any) -> bool:
+    if isinstance(data, str | Path):
+        if str(mark).endswith(f">/{Path(data).name}"):
+            return True
+        if ending_of(data) in TEXT_ENDINGS:
+            data = read_rows(Path(data).expanduser())
     return bool(shareable(data, "data") == mark)

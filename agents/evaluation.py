@@ -101,6 +101,7 @@ def conditions(config: TrainConfig, environments: Environments, groups: list[Gro
         "split": environments.eval_split,
         "held_out": environments.held_out,
         "intervention": environments.intervention,
+        "tasks_not_played": environments.tasks_not_played,
         "tasks_hash": fingerprint(tasks),
         "rollouts": config.eval_rollouts,
         "seed": config.seed,

@@ -47,6 +47,8 @@ class _Blank(gymnasium.Wrapper):
             rules.add(str(optional_attribute(self.env, "rules") or ""))
             offers.add(listed_actions(info))
         # What all tasks share is part of the prompt's layout.
+        if len(optional_attribute(self.env, "task_ids") or ()) == 1 and any(system_prompts):  # It may be the task's.
+            system_prompts.clear()
         self.system_prompt = system_prompts.pop() if len(system_prompts) == 1 else "<system prompt>"
         self.rules = rules.pop() if len(rules) == 1 else "<rules>"
         self.earlier_messages = ()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.eval_arguments import with_test_file
 from tjpo_gym.agents.run import run_folder
 from tjpo_gym.agents.run.lock import lock_folder
 from tjpo_gym.agents.run.sharing import identity_of, is_withheld
@@ -65,7 +66,7 @@ def train(
         origin["functions"] = functions
     if config.resume and run_folder.holds_run(out := Path(config.out or "")):
         config = _as_it_began(config, run_folder.read_config(out))
-    config = _without_test_questions(config)
+    config = with_test_file(config)
     with Signals() as signals, lock_folder(config, origin) if is_main_process() else nullcontext() as locked:
         if config.resume and config.out and run_folder.is_finished(Path(config.out), config.iterations):
             print(f"The run in {config.out} has already finished. To extend it, add --iterations NEW_TOTAL.")
@@ -90,16 +91,8 @@ def _identities(arguments: Mapping[str, Any]) -> dict[str, str]:
 
 def _as_it_began(config: TrainConfig, stored: Mapping[str, Any]) -> TrainConfig:
     """Give a run that Python resumes the settings by which it keeps the behaviour of its format."""
-    split = {name: value for name, value in stored["env_kwargs"].items() if name == "format_1_split"}
+    split = {name: value for name, value in stored["env_kwargs"].items() if name == "as_in_format_1"}
     return replace(config, keep_rules=config.keep_rules and stored["keep_rules"], env_kwargs=config.env_kwargs | split)
-
-
-def _without_test_questions(config: TrainConfig) -> TrainConfig:
-    """Tell the training set of a separate test file, so that it trains on all rows but those that the file asks too."""
-    is_read_otherwise = config.eval_env_kwargs.keys() & {"config", "revision", "prompt_column"}
-    if not config.has_test_file or is_read_otherwise or config.env_kwargs.get("format_1_split"):
-        return config
-    return replace(config, env_kwargs=config.env_kwargs | {"test_data": config.eval_env_kwargs["data"]})
 
 
 def load(source: str | os.PathLike[str], *, device: str = "auto", trust_remote_code: bool = False) -> "Agent":

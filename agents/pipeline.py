@@ -26,7 +26,7 @@ from tjpo_gym.agents.run.resources import require_resources
 from tjpo_gym.agents.run.run import Evaluation, Run
 from tjpo_gym.agents.run.run_folder import atomically
 from tjpo_gym.agents.run.samplers import Samplers
-from tjpo_gym.agents.run.sharing import shareable
+from tjpo_gym.agents.run.sharing import shareable, without_secrets
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.run.stored_evaluation import write_evaluation
 from tjpo_gym.agents.sampling.engine import Engine
@@ -179,7 +179,9 @@ def _starting_policy(
         model, tokenizer = load_model(str(source), config)
     else:
         examples = gather_examples(config, environments)
-        texts = warm_start.texts_of(examples, environments.reply_format.writer())
+        secrets = run_folder.secrets_of(config)  # An observation may quote one, and it would become a token.
+        writer = environments.reply_format.writer()
+        texts = (without_secrets(text, secrets) for text in warm_start.texts_of(examples, writer))
         seed = derive_seed("weights", config.seed)
         model, tokenizer = build_tiny(texts, layers=config.tiny_layers, width=config.tiny_width, seed=seed)
     policy = make_policy(parallel.place(model, bf16=config.precision == "bf16"), tokenizer, config)

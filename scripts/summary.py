@@ -29,6 +29,8 @@ def _figures(evaluation: dict[str, Any]) -> Iterator[str]:
     kind += f", under a {evaluation['intervention']}" if evaluation.get("intervention") else ""
     low, high = evaluation["success_ci"]
     yield f"{evaluation['method']}: {evaluation['episodes']} episodes of {evaluation['tasks']} {kind}"
+    if evaluation.get("tasks_not_played"):
+        yield f"  the limit on tasks leaves {evaluation['tasks_not_played']} more unplayed"
     earlier = {"before_rl": "before RL", "before_warm_start": "before the warm start"}
     yield f"  success {evaluation['success']:.3f} (95% interval {low:.3f} to {high:.3f})" + "".join(
         f"; {when} {evaluation[key]['success']:.3f}" for key, when in earlier.items() if key in evaluation

@@ -132,11 +132,17 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
     with closing(_lines(path)) as lines:  # type: ignore[type-var]
         numbered = dropwhile(lambda item: _NO_HEADER.fullmatch(item[1]), enumerate(lines, start=1))
         first, header = next(numbered, (1, ""))
-        reader = csv.reader(chain([header], lines), strict=True, **_dialect_of(header, ending_of(path)))
+        dialect = _dialect_of(header, ending_of(path))
+        reader = csv.reader(chain([header], lines), strict=True, **dialect)
         start = first
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         try:
             for cells in reader:
+                if first + reader.line_num - start > 2 and _looks_like_rows(cells, dialect["delimiter"]):
+                    raise InputError(
+                        f"{path}, line {start}: a quote opens a cell that holds what look like further rows. Close "
+                        "the quote or, if they do belong in that cell, save the data as JSON lines."
+                    )
                 if any(cell.strip() for cell in cells):
                     yield start, cells
                 start = first + reader.line_num
@@ -147,9 +153,14 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
             ) from None
 
 
+def _looks_like_rows(cells: list[str], separator: str) -> bool:
+    """Say whether each line of a record has a row's cells, as when a later inch mark has closed an open quote."""
+    return len(cells) > 1 and all(line.count(separator) == len(cells) - 1 for line in separator.join(cells).split("\n"))
+
+
 def _dialect_of(header: str, ending: str) -> dict[str, Any]:
     """Ask for the separator on the header alone, which has no prose that could hold another."""
     with suppress(csv.Error):  # A header of one column has none.
-        dialect = csv.Sniffer().sniff(header[:10_000], delimiters=",;\t")
+        dialect = csv.Sniffer().sniff(header[:10_000], delimiters="\t" if "\t" in header else ",;")
         return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
     return {"delimiter": "\t" if ending == ".tsv" else ","}

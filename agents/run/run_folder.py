@@ -152,12 +152,12 @@ def read_config(folder: Path, name: str = CONFIG) -> dict[str, Any]:
 
 
 def _from_format_1(config: dict[str, Any]) -> dict[str, Any]:
-    """Keep a dataset's rows on the sides that they had, or the run would be evaluated on its training rows."""
+    """Keep a dataset's rows as they were read and divided, or the run would be evaluated on its training rows."""
     if config.get("env") != DATASET_ENV:
         return config
-    config = config | {"env_kwargs": config["env_kwargs"] | {"format_1_split": True}}
+    config = config | {"env_kwargs": config["env_kwargs"] | {"as_in_format_1": True}}
     if text := config.get("env_kwargs_in_python"):
-        config["env_kwargs_in_python"] = repr(ast.literal_eval(text) | {"format_1_split": True})
+        config["env_kwargs_in_python"] = repr(ast.literal_eval(text) | {"as_in_format_1": True})
     return config
 
 

@@ -30,16 +30,22 @@ _SECRET_NAME = re.compile(
     r"secret|pass(word|wd|phrase|code)|credential|cookie|bearer|authoriz|(api|access|private|licen[sc]e)_?(key|token)"
     r"|(^|_)(token|auth|pass|pwd|pw|pat|pin|jwt|sig|signature|session_?id)$"
 )
-_KEY_NAME = re.compile(r"(^|_)keys?$")  # Also the name of a column or of a thing in a game, which is a plain word.
+_KEY_NAME = re.compile(r"(^|_)keys?$")  # Also the name of a thing in a game, which is a plain word.
 _PLAIN_WORD = re.compile(r"[a-z_]{0,20}")
-_SECRET_VALUE = re.compile(
-    r"\b(sk|pk|rk|hf|gh[pousr]|glpat|xox[a-z])[-_](?=[\w-]*[A-Z0-9])[\w-]{12,}"  # The prefixes of well-known services.
-    r"|(?<=\bBearer )\S+"
-    r"|(?<![A-Za-z0-9])(?=[A-Za-z0-9]*\d)(?=[A-Za-z0-9]*[A-Za-z])[A-Za-z0-9]{20,}"  # Too long and mixed for a word.
+_HARMLESS_NAME = re.compile(r"(^|_)((eos|bos|pad|stop|end|start|sep)_token|(question|answer|prompt|state|sort)_key)$")
+_KNOWN_FORM = re.compile(
+    r"\b(?:sk|pk|rk|hf|gh[pousr]|glpat|xox[a-z])[-_](?=[\w-]*[A-Z0-9])[\w-]{12,}|(?<=\bBearer )\S+|(?<=\bBasic )\S{8,}="
 )
-_USER_OF_A_URL = re.compile(r"""(?<=://)(?:[^\s/:"'<>]*:(?!\d+/)[^\s"'<>]+|[^\s/"'<>]+)(?=@)""")
-# A name and its value in a query, a connection string, JSON or a command line.
-_PAIR = re.compile(r"""(?<![\w-])(--[\w-]+(?= )|[\w-]+(?=[="']))(?:[= ]|["']: ?)["']?(?!--)([^\s&;"'<]+)""")
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{20,}")
+_USER_OF_A_URL = re.compile(
+    r"""(?<=://)(?:[^\s/:"'<>]*:(?!\d+/)[^\s"'<>]+|[^\s/"'<>]+)(?=@)|^[\w.-]+:(?!//)\S+(?=@[\w.-]+(?:[:/(]|$))"""
+)
+# A name and its value in a query, a connection string, a header, JSON or a command line.
+_PAIR = re.compile(
+    r"""(?<![\w-])(?=(--[\w-]+(?= )|[\w-]+(?=["']? ?[=:]))["']? ?[=:]? ?"""
+    r"""(?:"([^"]*)"|'([^']*)'|(?:Bearer |Basic |Token )?(?!--)([^\s&;"'<]+)))"""
+)
+_PATH_IN_TEXT = re.compile(r"""(?:^|[\s=,"'])(?:/[\w.-]+/|[A-Za-z]:\\)""")
 _LOCAL_URL = re.compile(r"[\w+]+:///")
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
 
@@ -53,7 +59,7 @@ def shareable(value: Any, name: str = "", set_aside: dict[str, Any] | None = Non
     {'size': 7, 'api_key': '<withheld secret>', 'url': 'https://<withheld secret>@example.com'}
     """
     set_aside = {} if set_aside is None else set_aside
-    value = _plain(value)
+    value = value.to_list() if hasattr(value, "column_names") and hasattr(value, "to_list") else _plain(value)
     if _is_secret(name, value):
         return SECRET
     if isinstance(value, str):
@@ -76,10 +82,6 @@ def is_withheld(value: Any) -> bool:
     if isinstance(value, dict | list | tuple | set) and not _is_table(value):  # Rows are long, and hold no mark.
         return any(map(is_withheld, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and bool(_MARK.search(value))
-
-
-def is_data_mark(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("<withheld data ")
 
 
 def require_given(arguments: Mapping[str, Any], flag: str) -> None:
@@ -136,9 +138,9 @@ def _essence(value: Any, depth: int) -> Any:
         parts = [value.__func__, value.__self__]
     elif inspect.isfunction(value):
         read = inspect.getclosurevars(value)
-        # A list or a dict that it reads may be a log, which grows as it runs.
-        fixed = [one for one in {**read.globals, **read.nonlocals}.values() if not isinstance(one, list | dict)]
-        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *fixed]
+        # A global list or dict may be a cache or a log, which grows as it runs.
+        constants = [one for one in read.globals.values() if not isinstance(one, list | dict)]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *constants, *read.nonlocals.values()]
     listed = parts.values() if isinstance(parts, Mapping) else parts
     return type(value).__name__, [_essence(part, depth - 1) for part in listed]
 
@@ -157,6 +159,8 @@ def _is_secret(name: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    if _HARMLESS_NAME.search(name):
+        return False
     if _KEY_NAME.search(name) and isinstance(value, str) and not _PLAIN_WORD.fullmatch(value):
         return True
     return bool(_SECRET_NAME.search(name))
@@ -165,10 +169,18 @@ def _is_secret(name: str, value: Any) -> bool:
 def _secrets_in_text(text: str, name: str) -> list[str]:
     users = _USER_OF_A_URL.findall(text)
     found = [*users, *(user.partition(":")[2] for user in users)]
-    found += [value for key, value in _PAIR.findall(text) if _is_secret(key, value)]
-    if name not in ("revision", "model") and not _is_absolute(text):  # A commit's hash looks like a key.
-        found += [match[0] for match in _SECRET_VALUE.finditer(text)]
+    if name in ("reward", "tools", "revision", "model") or os.path.exists(text):  # A hash in those looks like a key.
+        return list(filter(None, found))
+    found += [value for key, *forms in _PAIR.findall(text) if _is_secret(key, value := "".join(forms))]
+    if not _is_absolute(text):
+        found += [*_KNOWN_FORM.findall(text), *filter(_looks_random, _LONG_WORD.findall(text))]
     return list(filter(None, found))
+
+
+def _looks_random(text: str) -> bool:
+    """Tell a key from a name such as PickAndPlace2Objects, which is mostly words."""
+    in_words = sum(map(len, re.findall("[A-Za-z][a-z]{2,}", text)))
+    return in_words < 0.6 * len(text) or len(re.findall(r"\d+", text)) > 3
 
 
 def _shareable_text(text: str, name: str, set_aside: dict[str, Any]) -> str:
@@ -177,12 +189,16 @@ def _shareable_text(text: str, name: str, set_aside: dict[str, Any]) -> str:
     if secrets := _secrets_in_text(text, name):
         # One pass, since a short secret may be part of the mark.
         text = re.sub("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))), SECRET, text)
-        return SECRET if _is_absolute(text) else text
-    if _is_absolute(text):
+        return SECRET if _has_path(text) else text
+    if _has_path(text):
         mark = f"<withheld path {_hash(text)[:8]}>/{PureWindowsPath(text).name}"
         set_aside[mark] = text
         return mark
     return text
+
+
+def _has_path(text: str) -> bool:
+    return _is_absolute(text) or bool(_PATH_IN_TEXT.search(text))
 
 
 def _is_absolute(text: str) -> bool:
@@ -207,7 +223,7 @@ def _text_of(value: Any) -> str:
 
 def _name_of_object(value: Any) -> str:
     """Name a function so that it can be imported. Any other object's text may hold its arguments."""
-    if inspect.isfunction(value):
+    if inspect.isfunction(value) and "<" not in value.__qualname__:  # A lambda or a local function has no such name.
         return f"{value.__module__}:{value.__qualname__}"
     return f"<withheld {type(value).__name__} {_hash(_ADDRESS.sub('', str(value)))[:8]}>"
 

@@ -146,6 +146,8 @@ def test_a_test_file_is_evaluated_whole_and_none_of_its_questions_is_trained_on(
     quick_run(reward=note, iterations=8, groups=8, eval_tasks=99, **files)
     assert (figures_in("run")["tasks"], figures_in("run")["held_out"]) == (33, True)
     assert trained == {row["prompt"] for row in ROWS[:7]}
+    assert tjpo("eval run --out train --split train --tasks 5 --env-kwargs reward=desk:zeros") == 0
+    assert [figures_in("train")[key] for key in ("tasks", "tasks_not_played", "held_out")] == [5, 2, False]
 
 
 @pytest.mark.parametrize(("rows", "held_out"), [(ROWS[20:], True), (ROWS[:20], False)])
@@ -181,6 +183,16 @@ def test_chats_that_hold_test_prompts_are_left_out_of_the_warm_start_and_counted
     assert taught == {row["prompt"] for row in ROWS} - set(tested)
     figures = figures_in(quick_run(warm_start_steps=1, **settings))
     assert (figures["warm_start_left_out"], figures["held_out"]) == (3 * len(tested), True)
+
+
+def test_chats_of_a_validation_split_are_left_out_too():
+    data = {"train": ROWS[:2], "validation": ROWS[2:5], "test": ROWS[5:6]}
+    reply = {"role": "assistant", "content": "Here."}
+    chats = desk.save(
+        "chats.jsonl", [{"messages": [{"role": "user", "content": row["prompt"]}, reply]} for row in ROWS]
+    )
+    run = quick_run(dataset=data, reward=desk.zeros, warm_start_data=chats, warm_start_steps=1)
+    assert figures_in(run)["warm_start_left_out"] == 4
 
 
 def test_stored_episodes_of_held_out_tasks_are_not_imitated():

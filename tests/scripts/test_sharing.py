@@ -19,7 +19,7 @@ from tjpo_gym import InputError
 from tjpo_gym.agents import load
 from tjpo_gym.agents.run.sharing import shareable
 
-KEY, PASSWORD = "MADE-UP-KEY", "MADE-UP-PASSWORD"
+KEY, PASSWORD = "MADE_UP_KEY", "MADE_UP_PASSWORD"
 ROWS = [{"prompt": f"Customer PRIVATE-{n} asks.", "city": f"ANSWER-{n}"} for n in range(40)]
 
 
@@ -31,8 +31,8 @@ class Keyed(Doors):
         super().__init__()
         self.quote = f"{api_key} at {url}"
 
-    def info(self):
-        return super().info() | {"quote": self.quote}
+    def text(self):
+        return f"{super().text()} {self.quote}"
 
 
 @pytest.fixture
@@ -60,6 +60,10 @@ def keyed(monkeypatch):
         {"dsn": "host=db password=hunter2"},
         {"options": '{"api_key": "hunter2"}'},
         {"command": "server --token hunter2"},
+        {"headers": ["X-Api-Key: hunter2", "Authorization: Basic hunter2"]},
+        {"dsn": "me:hunter2@db:5432/shop"},
+        {"dsn": "password = 'a b hunter2'"},
+        {"command": "python /home/hunter2/server.py"},
         {"service": "sk-hunter2-0123456789"},
         {"reward": partial(desk.score, anything="hunter2")},
         {"client": OSError("hunter2")},
@@ -74,6 +78,12 @@ def test_each_kind_of_secret_is_withheld(arguments):
 def test_ordinary_arguments_are_kept():
     arguments = {"question_key": "problem", "max_tokens": 5, "has_key": True, "token": None, "size": (3, 4)}
     arguments |= {"url": "http://127.0.0.1:8000/a?page=2", "revision": "a1" * 20, "data": "data/tasks.jsonl"}
+    arguments |= {
+        "eos_token": "</s>",
+        "task": "PickAndPlaceSimple2Objects",
+        "test_data": "gsm8kTrainSubset1000v2.jsonl",
+    }
+    arguments |= {"reward": "auth:check", "game": "game:TowerofHanoi-v0-easy", "goal": "Find the key: it is red."}
     assert shareable(arguments) == arguments
 
 
@@ -85,7 +95,7 @@ def test_a_secret_is_stored_nowhere_and_is_asked_for_again(keyed, capsys, tmp_pa
         assert "as --env-kwargs api_key=... url=..." in capsys.readouterr().err
         assert tjpo(f"{command} {again}") == 0
     assert [tjpo(f"report {tmp_path / 'run'} {tmp_path / 'again'}"), tjpo("export run --out export")] == [0, 0]
-    assert (files_with("MADE-UP", "."), files_with(str(tmp_path), ".")) == ([], [".private.json"])
+    assert (files_with("MADE_UP", "."), files_with(str(tmp_path), ".")) == ([], [".private.json"])
     assert tjpo("solve export") == 2
     assert tjpo(f"solve export {again} notes=notes.txt") == 0
 
@@ -102,13 +112,16 @@ def test_the_trackers_get_no_secret_and_no_path(tmp_path):
         "PYTHONPATH": str(Path(desk.__file__).parent),
     }
     subprocess.run([Path(sys.executable).with_name("tjpo"), *flags.split()], env=os.environ | variables, check=True)
-    assert files_with("MADE-UP", "run") == []
+    assert files_with("MADE_UP", "run") == []
     (sent,) = Path("run/wandb").glob("offline-*/*.wandb")
     assert (b"rows.jsonl" in sent.read_bytes(), data.encode() in sent.read_bytes()) == (True, False)
 
 
-def test_rows_from_python_are_stored_nowhere_and_are_known_again_in_a_file(capsys):
-    quick_run(dataset=ROWS, reward=desk.score, eval_tasks=99)
+@pytest.mark.parametrize("is_list", [True, False])
+def test_rows_from_python_are_stored_nowhere_and_are_known_again_in_a_file(capsys, is_list):
+    from datasets import Dataset
+
+    quick_run(dataset=ROWS if is_list else Dataset.from_list(ROWS), reward=desk.score, eval_tasks=99)
     assert files_with("ANSWER-", ".") == []
     assert tjpo("eval run") == 2
     assert "--env-kwargs data=..." in capsys.readouterr().err
@@ -136,7 +149,9 @@ def test_an_export_has_the_tools_and_no_task_and_no_path(small_model, pretrained
     assert all(
         text in example["prompt"] for text in ("locate(name: string)", "<first observation>", "<next observation>")
     )
-    assert tjpo(f"eval export --out again --env-kwargs data={data}") == 0
+    assert tjpo(f"eval export --out again --split test --env-kwargs data={data}") == 0
+    assert tjpo(f"eval export --out whole --tasks 99 --env-kwargs data={data}") == 0
+    assert (figures_in("whole")["tasks"], figures_in("whole")["held_out"]) == (40, False)
     assert figures_in("again")["tasks_hash"] == figures_in("run")["tasks_hash"]
 
 

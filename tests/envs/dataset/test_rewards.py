@@ -100,7 +100,9 @@ def named(name, value):
         ({"first": 1, "second": 0}, {}, 1, False),
         ({"first": 1, "second": 1}, {"reward_weights": [0.25, 0.25]}, 0.5, True),
         ({"format_reward": 0.5, "matches": 1, "length_penalty": -0.75}, {}, 0.75, True),
-        ({"accuracy_reward": 1, "cosine": 0.5}, {"reward_weights": [2, -1]}, 1.5, True),
+        ({"accuracy_reward": 1, "cosine": 0.5}, {"reward_weights": [2, 1]}, 2.5, True),
+        ({"matches": 1, "cost": 0}, {"reward_weights": [1, -1]}, 1, True),
+        ({"correct_tags": 1, "exact_match": 0}, {}, 1, False),
         ({"accuracy_reward": None, "format_reward": 1}, {}, 1, False),
         ({"accuracy_reward": None, "tests_pass": 1}, {}, 1, True),
         ({"first": 1, "second": 0}, {"success_reward": 1}, 1, True),
@@ -116,6 +118,11 @@ def test_values_are_weighed_and_only_a_right_answer_succeeds(values, options, to
 def test_a_reward_that_is_no_number_is_named(given):
     with pytest.raises(InputError, match="must give a list with a finite number"):
         started(reward=lambda **kwargs: given).step("Lima")
+
+
+def test_a_function_of_ones_own_gets_the_answer_as_its_solution_unchanged():
+    env = started([{"question": "Where?", "answer": "Paris"}], reward=lambda solution: [solution == ["Paris"]])
+    assert env.step("There.")[1] == 1
 
 
 def test_arrays_and_their_elements_are_numbers():

@@ -51,6 +51,7 @@ def test_a_table_gives_back_the_cells_that_were_written(cells, separator, number
         ("a.csv", 'prompt, a\nWhy?, "1, 2"\n', {"a": "1, 2"}),
         ("a.csv", ",prompt\n0,Why?\n", {"column 1": "0"}),
         ("a.csv", "prompt,a\nWhy?," + "x" * 200_000, {"a": "x" * 200_000}),
+        ("a.tsv", "prompt\ta (b, c)\nWhy?\tb, c\n", {"a (b, c)": "b, c"}),
         ("a.TSV", "prompt\nWhy?\n", {}),
         ("a.jsonl.gz", '{"question": "Why?", "a": "007"}', {"question": "Why?", "a": "007"}),
         ("a.csv.gz", "Problem\nWhy?", {"Problem": "Why?"}),
@@ -67,6 +68,7 @@ def test_ordinary_files_are_read(name, text, expected):
     [
         ("a.csv", 'prompt,a\nA,1\nB,"5 inches\nC,3\n', "line 3: a cell starts with a quote"),
         ("a.csv", 'prompt,a\nB,"5 inches\nC,"3 feet\n', "line 2: a cell starts with a quote"),
+        ("a.csv", 'prompt,a\nB,"5 inches\nC,3\nD,4"\n', "line 2: .* further rows"),
         ("a.csv", "prompt\nHello, you\n", "line 2 has 2 cells"),
         ("a.csv", "prompt,a,a\nA,1,2\n", "two columns named 'a'"),
         ("a.csv", "Prompt,PROMPT\nA,B\n", "could be the column 'prompt'"),
@@ -120,6 +122,7 @@ def test_columns_are_found_by_the_flag_and_by_a_headers_words():
         (["train", "validation"], {"train"}, {"validation"}),
         (["train", "validation", "test"], {"train"}, {"test"}),
         (["train_sft", "test_sft", "test_gen"], {"train_sft"}, {"test_sft", "test_gen"}),
+        (["sft", "testmini"], {"sft"}, {"testmini"}),
         (["easy", "hard", "dev"], {"easy", "hard"}, {"dev"}),
     ],
 )
@@ -161,6 +164,33 @@ def test_a_folder_keeps_its_splits_and_its_values(form):
             Path("json").mkdir(exist_ok=True)
             writer(f"json/{name}.{form}")
     assert [rows_of("json", "train"), rows_of("json", "test")] == list(data.values())
+
+
+@pytest.mark.parametrize("names", ["Train Test", "trainset gsm8kTestSet", "train holdout", "tasks data/val-0"])
+def test_a_folders_files_are_split_by_their_names(names):
+    for name in names.split():
+        save(f"folder/{name}.jsonl", asking(name, 9))
+    assert [{text.split()[0] for text in prompts("folder", split)} for split in ("train", "test")] == [
+        {name} for name in names.split()
+    ]
+
+
+def test_a_file_of_no_clear_split_is_neither_dropped_nor_trained_on():
+    for name in ("train", "extra"):
+        save(f"folder/{name}.jsonl", asking(name, 9))
+    with pytest.raises(InputError, match=r"extra\.jsonl beside its training file"):
+        rows_of("folder")
+
+
+def test_documents_under_one_instruction_are_split_by_the_document():
+    rows = [{"prompt": [SYSTEM | {"content": row["prompt"]}, USER]} for row in asking("Say", 50)]
+    assert [chat[0]["content"] for chat in prompts(rows, "test")] == prompts(asking("Say", 50), "test")
+
+
+def test_a_table_of_a_run_of_the_first_format_keeps_its_numbers():
+    Path("a.csv").write_text("prompt,count,code\n1,14,007\n2,,7\n")
+    expected = [{"prompt": "1", "count": 14, "code": "007"}, {"prompt": "2", "count": None, "code": "7"}]
+    assert rows_of("a.csv", as_in_format_1=True) == expected
 
 
 def test_rows_are_prepared_once_and_again_when_they_change():

@@ -85,6 +85,7 @@ def test_a_value_that_json_lacks_is_still_a_result(code, text):
         (run, "while True: pass", True),
         (run, "re.match('(a+)+b', 'a' * 99)", False),
         (run, "try: time.sleep(999)\nexcept BaseException: time.sleep(999)", False),
+        (run, "while True:\n  try: time.sleep(999)\n  except: pass", False),
         (run, "sqlite3.connect(':memory:').execute(ENDLESS_QUERY)", False),
         (run_later, "result = asyncio.sleep(999)", False),
         (run_later, "threading.Event().wait()", False),

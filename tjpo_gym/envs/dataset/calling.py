@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 from tjpo_gym.contract.imports import import_attribute
@@ -108,10 +109,25 @@ def _settle(outcome: Future, function: Callable[[], Any]) -> None:
 
 def _with_alarm(function: Callable[[], Any], seconds: float) -> Any:
     is_running = True
+    alarms = 0
+    own_frame, earlier_trace = sys._getframe(), sys.gettrace()
 
-    def ring(*_: object) -> None:
-        if is_running:
+    def ring(number: int, frame: FrameType | None) -> None:
+        nonlocal alarms
+        if not is_running:
+            return
+        alarms += 1
+        if alarms > 2:  # A bare `except:` in a loop catches each alarm, so it is raised again in that handler.
+            sys.settrace(lambda *event: None)
+            while frame and frame is not own_frame:
+                frame.f_trace = raise_at_next_line
+                frame = frame.f_back
+        raise OutOfTime
+
+    def raise_at_next_line(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "line":
             raise OutOfTime
+        return raise_at_next_line
 
     watchdog = threading.Timer(seconds, _interrupt_queries)
     earlier_handler = signal.signal(signal.SIGALRM, ring)
@@ -121,6 +137,7 @@ def _with_alarm(function: Callable[[], Any], seconds: float) -> Any:
         return function()
     finally:
         is_running = False
+        sys.settrace(earlier_trace)
         watchdog.cancel()
         signal.setitimer(signal.ITIMER_REAL, *earlier_timer)
         signal.signal(signal.SIGALRM, earlier_handler)

@@ -41,7 +41,7 @@ class DatasetEnv(gymnasium.Env[str, str]):
         config: The configuration of a set on the hub or in a folder.
         revision: The branch, tag or commit of a set on the hub.
         tool_timeout: The seconds that the calls of one reply may take. By default, a run's `worker_timeout`, or 600.
-        format_1_split: Divide the rows as a stored run of format 1 did.
+        as_in_format_1: Read and divide the rows as a stored run of format 1 did.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class DatasetEnv(gymnasium.Env[str, str]):
         config: str | None = None,
         revision: str | None = None,
         tool_timeout: float | None = None,
-        format_1_split: bool = False,
+        as_in_format_1: bool = False,
     ) -> None:
         if data is None or not reward:
             raise InputError(
@@ -82,12 +82,13 @@ class DatasetEnv(gymnasium.Env[str, str]):
             prompt_column=prompt_column,
             config=config,
             revision=revision,
-            format_1_split=format_1_split,
+            as_in_format_1=as_in_format_1,
         )
         self._rows = splits.rows(split)
         self.split = split
         self.task_ids = self._rows.task_ids
         self.questions = self._rows.questions
+        self.held_out_questions = splits.held_out_questions
         self._rewards = Rewards(reward, reward_weights, success_reward, self._rows)
         self.encoder: Encoder = ByteEncoder()  # A run puts its own here.
         self.observation_space = String()

@@ -43,6 +43,7 @@ class Reward:
         self._parameters = inspect.signature(function).parameters
         self._takes_all = any(one.kind is one.VAR_KEYWORD for one in self._parameters.values())
         self._scores_one_at_a_time = False
+        self._is_of_trl = getattr(getattr(function, "func", function), "__module__", "").startswith("trl.")
         # Those of `trl.rewards` read only messages, and their annotation says so.
         self._wants_messages = bool(_WANTS_MESSAGES.search(str(self._parameters.get("completions"))))
         self._all_columns = [name for name in rows.columns if isinstance(name, str) and name.lower() != "prompt"]
@@ -94,7 +95,7 @@ class Reward:
         columns = {name: row.columns.get(name) for name in self._all_columns}
         for name, column in self._column_of.items():
             columns[name] = row.columns.get(column)
-            if name == "solution" and column.lower() == "answer":
+            if self._is_of_trl and name == "solution" and column.lower() == "answer":
                 columns[name] = _final_answer(columns[name])
         is_text = isinstance(row.prompt, str)
         columns["prompts"] = row.messages if is_text and self._wants_messages else row.prompt
@@ -188,13 +189,12 @@ class Rewards:
     def _is_success(self, values: dict[str, float], total: float) -> bool:
         if isinstance(self._success_reward, Real):
             return total >= float(self._success_reward)
-        least = self._success_reward or dict.fromkeys(self._judges_of_the_answer(values), 1.0)
-        reached = [values[name] >= least[name] for name in least if name in values]
-        return bool(reached) and all(reached)
-
-    def _judges_of_the_answer(self, values: dict[str, float]) -> list[str]:
-        """Choose the functions that decide a success. In doubt all do, so that a wrong answer is never one."""
-        candidates = [name for name, weight in self._weights.items() if weight >= 0]
-        candidates = [name for name in candidates if not _JUDGES_THE_FORM.search(name)] or candidates
-        candidates = [name for name in candidates if name in values]  # Each may be for some rows only.
-        return [name for name in candidates if _JUDGES_THE_ANSWER.search(name)] or candidates
+        if self._success_reward:
+            reached = [values[name] >= least for name, least in self._success_reward.items() if name in values]
+            return bool(reached) and all(reached)
+        # In doubt a function counts, so that a wrong answer is never a success.
+        judges = [name for name, weight in self._weights.items() if weight >= 0]
+        judges = [name for name in judges if not _JUDGES_THE_FORM.search(name)] or judges
+        judges = [name for name in judges if name in values]  # Each may be for some rows only.
+        decisive = [name for name in judges if _JUDGES_THE_ANSWER.search(name)] or judges
+        return bool(judges) and all(values[name] > 0 for name in judges) and all(values[name] >= 1 for name in decisive)

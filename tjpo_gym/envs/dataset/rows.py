@@ -1,23 +1,26 @@
 """Finds each row's prompt, and divides the rows into training and test rows that share no question."""
 
+import json
 import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tjpo_gym.chats import text_of
-from tjpo_gym.envs.dataset.sources import Part, load_parts, version_of
+from tjpo_gym.envs.dataset.sources import Part, load_parts, purpose_of, version_of
 from tjpo_gym.errors import InputError, require_choice
+from tjpo_gym.files import ending_of
 from tjpo_gym.hashing import derive_seed
 
 _ONE_TEST_ROW_IN = 5
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?")
 _OTHER_PROMPT_COLUMNS = ("messages", "question", "problem")
-# The words by which a set names a split that is not for training. The evaluation takes the first kind that it has.
-_HELD_OUT = ({"test", "testing"}, {"validation", "valid", "val", "dev", "eval", "evaluation", "holdout"})
+_MIN_PROMPTS_OF_AN_INSTRUCTION = 20
 
 
 class Row(NamedTuple):
@@ -104,15 +107,18 @@ class Splits:
         prompt_column: str | None,
         config: str | None,
         revision: str | None,
-        format_1_split: bool,
+        as_in_format_1: bool,
     ) -> None:
         parts = load_parts(data, config, revision)
+        if as_in_format_1 and isinstance(data, str | Path) and ending_of(data) in (".csv", ".tsv"):
+            _type_as_in_format_1(parts[""].rows)
         self._origin = ", ".join(part.origin for part in parts.values())
         self._own = _numbered(parts, prompt_column)
         self._test_parts = {}
         if test_data is not None:
             self._test_parts = _numbered(parts if test_data is data else load_parts(test_data), prompt_column, "test ")
-        self._format_1_split = format_1_split
+        _look_past_instructions([*self._own.values(), *self._test_parts.values()])
+        self._is_format_1 = as_in_format_1
         self._chosen: dict[str, Rows] = {}
 
     def rows(self, split: str) -> Rows:
@@ -126,16 +132,21 @@ class Splits:
             self._chosen[split] = Rows(by_id)
         return self._chosen[split]
 
+    @cached_property
+    def held_out_questions(self) -> set[str]:
+        """The questions of the source's own test and validation splits."""
+        return {row.question for row in _joined(self._own, filter(_is_held_out, self._own)).values()}
+
     def _choose(self, split: str) -> dict[str, Row]:
         if split == "all":
             return _joined(self._own, self._own)
         if split not in ("train", "test"):
             return self._own[split]
-        train, test = self._as_in_format_1() if self._format_1_split else self._divided()
+        train, test = self._as_in_format_1() if self._is_format_1 else self._divided()
         if split == "test":
             return test
-        held_out = [*_joined(self._own, filter(_is_held_out, self._own)).values(), *test.values()]
-        kept = train if self._format_1_split else _without_questions(train, held_out)
+        held_out = self.held_out_questions | _questions_of(test)
+        kept = train if self._is_format_1 else _without_questions(train, held_out)
         if len(kept) < len(train):
             logging.getLogger(__name__).warning(
                 "Warning: %d training rows of %s ask a held-out question, and are left out.",
@@ -145,7 +156,7 @@ class Splits:
 
     def _divided(self) -> tuple[dict[str, Row], dict[str, Row]]:
         others = [name for name in self._own if not _is_held_out(name)]
-        train = _joined(self._own, [name for name in others if name.lower().startswith("train")] or others)
+        train = _joined(self._own, [name for name in others if purpose_of(name) == "train"] or others)
         if self._test_parts:
             return train, self._separate_test()
         if names := _test_names(self._own):
@@ -165,7 +176,7 @@ class Splits:
             for number, row in enumerate(_joined(self._own, self._own).values(), start=1):
                 side = test if is_test("\n".join(message["content"] for message in row.messages)) else train
                 side[f"row {number}"] = row
-        return train, _without_questions(self._separate_test() or test, train.values())
+        return train, _without_questions(self._separate_test() or test, _questions_of(train))
 
 
 def is_test(text: str) -> bool:
@@ -188,24 +199,44 @@ def _words_of(name: str) -> list[str]:
 
 
 def _is_held_out(split: str) -> bool:
-    return any(words.intersection(re.findall("[a-z]+", split.lower())) for words in _HELD_OUT)
+    return purpose_of(split) in ("test", "validation")
 
 
 def _test_names(splits: Collection[str]) -> list[str]:
     if "test" in splits:
         return ["test"]
-    for words in _HELD_OUT:
-        if names := [name for name in splits if words.intersection(re.findall("[a-z]+", name.lower()))]:
-            return names
-    return []
+    return [name for name in splits if purpose_of(name) == "test"] or list(filter(_is_held_out, splits))
 
 
 def _joined(parts: Mapping[str, dict[str, Row]], names: Iterable[str]) -> dict[str, Row]:
     return {task_id: row for name in names for task_id, row in parts[name].items()}
 
 
-def _without_questions(rows: dict[str, Row], others: Iterable[Row]) -> dict[str, Row]:
-    questions = {row.question for row in others}
+def _questions_of(rows: dict[str, Row]) -> set[str]:
+    return {row.question for row in rows.values()}
+
+
+def _look_past_instructions(parts: list[dict[str, Row]]) -> None:
+    """Where a last message such as "Summarize it." ends many chats, take the one before it as the question."""
+    chats = [(part, task_id, row) for part in parts for task_id, row in part.items() if not isinstance(row.prompt, str)]
+    counts = Counter(row.question for *_, row in chats)
+    for part, task_id, row in chats:
+        count = counts[row.question]
+        if count == len(chats) > 2 or count >= max(_MIN_PROMPTS_OF_AN_INSTRUCTION, len(chats) / _ONE_TEST_ROW_IN):
+            earlier = [message["content"] for message in row.messages[:-1] if message["role"] != "assistant"]
+            part[task_id] = row._replace(question=" ".join("".join(earlier[-1:]).split()) or row.question)
+
+
+def _type_as_in_format_1(rows: list[dict[str, Any]]) -> None:
+    """Make numbers of a table's columns of numbers, and None of empty cells, as its reward function expects."""
+    for name in {name for row in rows for name in row} - {"prompt"}:
+        is_numeric = all(_NUMBER.fullmatch(row[name]) for row in rows if row.get(name))
+        for row in rows:
+            cell = row.get(name) or None
+            row[name] = json.loads(cell) if cell and is_numeric else cell
+
+
+def _without_questions(rows: dict[str, Row], questions: set[str]) -> dict[str, Row]:
     return {task_id: row for task_id, row in rows.items() if row.question not in questions}
 
 

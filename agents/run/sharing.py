@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from numbers import Number
@@ -137,10 +138,13 @@ def _essence(value: Any, depth: int) -> Any:
     elif inspect.ismethod(value):
         parts = [value.__func__, value.__self__]
     elif inspect.isfunction(value):
-        read = inspect.getclosurevars(value)
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__]
         # A global list or dict may be a cache or a log, which grows as it runs.
-        constants = [one for one in read.globals.values() if not isinstance(one, list | dict)]
-        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *constants, *read.nonlocals.values()]
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        parts += [one for one in named if not isinstance(one, list | dict)]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                parts.append(cell.cell_contents)
     listed = parts.values() if isinstance(parts, Mapping) else parts
     return type(value).__name__, [_essence(part, depth - 1) for part in listed]
 
@@ -163,7 +167,8 @@ def _is_secret(name: str, value: Any) -> bool:
         return False
     if _KEY_NAME.search(name) and isinstance(value, str) and not _PLAIN_WORD.fullmatch(value):
         return True
-    return bool(_SECRET_NAME.search(name))
+    is_count = isinstance(value, Number) and name.endswith(("pass", "token", "sig"))  # As in tests_pass=1.
+    return bool(_SECRET_NAME.search(name)) and not is_count
 
 
 def _secrets_in_text(text: str, name: str) -> list[str]:
@@ -218,7 +223,10 @@ def _text_of(value: Any) -> str:
     def describe(one: Any) -> Any:
         return sorted(map(str, one)) if isinstance(one, set | frozenset) else _name_of_object(one)
 
-    return json.dumps(value, default=describe, skipkeys=True)
+    try:
+        return json.dumps(value, default=describe, skipkeys=True)
+    except (ValueError, RecursionError):
+        raise InputError("an argument of the environment is nested too deep, or contains itself.") from None
 
 
 def _name_of_object(value: Any) -> str:

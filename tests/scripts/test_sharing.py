@@ -84,6 +84,7 @@ def test_ordinary_arguments_are_kept():
         "test_data": "gsm8kTrainSubset1000v2.jsonl",
     }
     arguments |= {"reward": "auth:check", "game": "game:TowerofHanoi-v0-easy", "goal": "Find the key: it is red."}
+    arguments |= {"success_reward": {"tests_pass": 1}}
     assert shareable(arguments) == arguments
 
 

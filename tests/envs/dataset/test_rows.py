@@ -17,6 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from desk import make, rows_of, save, zeros
+from support import quick_run
 from tjpo_gym import InputError
 from tjpo_gym.files import MAX_NESTING, MAX_ROW_CHARACTERS
 
@@ -99,6 +100,8 @@ def test_a_row_from_python_that_contains_itself_is_refused():
     row["row"] = row
     with pytest.raises(InputError, match="nested"):
         rows_of([row])
+    with pytest.raises(InputError, match="nested"):
+        quick_run(dataset=[row], reward=zeros)
 
 
 def test_a_whole_chat_is_posed_without_its_answer_and_parts_are_joined():

@@ -43,7 +43,7 @@ class Reward:
         self._parameters = inspect.signature(function).parameters
         self._takes_all = any(one.kind is one.VAR_KEYWORD for one in self._parameters.values())
         self._scores_one_at_a_time = False
-        self._is_of_trl = getattr(getattr(function, "func", function), "__module__", "").startswith("trl.")
+        self._is_of_trl = str(getattr(getattr(function, "func", function), "__module__", "")).startswith("trl.")
         # Those of `trl.rewards` read only messages, and their annotation says so.
         self._wants_messages = bool(_WANTS_MESSAGES.search(str(self._parameters.get("completions"))))
         self._all_columns = [name for name in rows.columns if isinstance(name, str) and name.lower() != "prompt"]

@@ -103,11 +103,12 @@ class Agent:
         if env_id not in (None, self.config.env):
             return make_by_id(str(env_id), arguments)
         config = with_arguments(self.config, arguments)
-        require_given(eval_kwargs_of(config), "--env-kwargs")
+        kwargs = eval_kwargs_of(config)
+        require_given(kwargs, "--env-kwargs")
         if self._untrusted_folder:
-            stored = {name: value for name, value in eval_kwargs_of(config).items() if name not in arguments}
+            stored = {name: value for name, value in kwargs.items() if name not in arguments}
             require_trust(self._untrusted_folder, {"env": "" if env_id else config.env, "env_kwargs": stored})
-        return make_by_id(config.env, eval_kwargs_of(config))
+        return make_by_id(config.env, kwargs)
 
 
 def load_agent(source: str, config: TrainConfig | None = None, **changes: Any) -> Agent:

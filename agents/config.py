@@ -368,16 +368,6 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             )
 
     @property
-    def has_test_file(self) -> bool:
-        """Whether a dataset's test split is other data than those that it trains on."""
-        if self.env != DATASET_ENV or self.eval_env_kwargs.get("split", self.eval_split) != "test":
-            return False
-        trained, tested = self.env_kwargs.get("data"), self.eval_env_kwargs.get("data")
-        if isinstance(trained, str | Path) and isinstance(tested, str | Path):
-            return Path(trained).expanduser().resolve() != Path(tested).expanduser().resolve()
-        return tested is not None and tested is not trained
-
-    @property
     def aggregation(self) -> str:
         """The loss aggregation that the settings amount to."""
         return self.loss_aggregation or ("sequence" if self.policy_loss == "gspo" else "token")

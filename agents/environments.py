@@ -236,7 +236,7 @@ class Environments:
 
 def _questions_of(env: gymnasium.Env) -> set[str]:
     """Return the questions of a dataset's split."""
-    return set(env.get_wrapper_attr("questions").values()) if env.has_wrapper_attr("score_group") else set()
+    return env.get_wrapper_attr("questions") if env.has_wrapper_attr("score_group") else set()
 
 
 def wrap(

@@ -13,7 +13,7 @@ from tjpo_gym.files import TEXT_ENDINGS, ending_of, read_rows
 def eval_kwargs_of(config: TrainConfig) -> dict[str, Any]:
     split = {} if config.eval_split is None else {"split": config.eval_split}
     arguments = config.env_kwargs | split | config.eval_env_kwargs
-    if config.has_test_file:  # Its rows are all evaluated, and those arguments were the training set's.
+    if _has_test_file(config):  # Its rows are all evaluated, and those arguments were the training set's.
         inherited = {name: None for name in ("config", "revision") if name in config.env_kwargs}
         return arguments | inherited | config.eval_env_kwargs | {"test_data": arguments["data"]}
     return arguments
@@ -22,7 +22,7 @@ def eval_kwargs_of(config: TrainConfig) -> dict[str, Any]:
 def with_test_file(config: TrainConfig) -> TrainConfig:
     """Make a run's separate test file its dataset's `test_data`, so that training takes all other questions."""
     is_read_otherwise = config.eval_env_kwargs.keys() & {"config", "revision", "prompt_column"}
-    if not config.has_test_file or is_read_otherwise or config.env_kwargs.get("as_in_format_1"):
+    if not _has_test_file(config) or is_read_otherwise or config.env_kwargs.get("as_in_format_1"):
         return config
     others = dict(config.eval_env_kwargs)
     return replace(config, env_kwargs=config.env_kwargs | {"test_data": others.pop("data")}, eval_env_kwargs=others)
@@ -39,6 +39,16 @@ def with_arguments(config: TrainConfig, given: Mapping[str, Any]) -> TrainConfig
         again |= {"split": "all", "test_data": None}
         given = {"test_data": given["data"], **given}
     return replace(config, env_kwargs=config.env_kwargs | again, eval_env_kwargs=config.eval_env_kwargs | dict(given))
+
+
+def _has_test_file(config: TrainConfig) -> bool:
+    """Say whether a dataset's test split is other data than those that it trains on."""
+    if config.env != DATASET_ENV or config.eval_env_kwargs.get("split", config.eval_split) != "test":
+        return False
+    trained, tested = config.env_kwargs.get("data"), config.eval_env_kwargs.get("data")
+    if isinstance(trained, str | Path) and isinstance(tested, str | Path):
+        return Path(trained).expanduser().resolve() != Path(tested).expanduser().resolve()
+    return tested is not None and tested is not trained
 
 
 def _is_what_was_withheld(data: Any, mark: Any) -> bool:

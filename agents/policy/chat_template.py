@@ -130,11 +130,17 @@ class ChatTemplate:
 
 def _probe_chat(count: int) -> list[Message]:
     """Make a chat with so many calls in one reply, by which a template is tried."""
+    functions = [{"name": "probe", "arguments": {"text": f"probe-argument-{number}"}} for number in range(count)]
+    return chat_with_calls(functions, [f"probe-result-{number}" for number in range(count)])
+
+
+def chat_with_calls(functions: Sequence[dict[str, Any]], contents: Sequence[str]) -> list[Message]:
+    """Make the shortest chat in which one reply makes these calls, and gets these results."""
     calls, results = [], []
-    for number in range(count):
-        function = {"name": "probe", "arguments": {"text": f"probe-argument-{number}"}}
-        calls.append({"type": "function", "id": (id_ := f"call{number:05}"), "function": function})
-        results.append({"role": "tool", "name": "probe", "tool_call_id": id_, "content": f"probe-result-{number}"})
+    for number, (function, content) in enumerate(zip(functions, contents, strict=True)):
+        call_id = f"call{number:05}"
+        calls.append({"type": "function", "id": call_id, "function": function})
+        results.append({"role": "tool", "name": function["name"], "tool_call_id": call_id, "content": content})
     return [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 

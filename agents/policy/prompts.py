@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.model.packing import Tokens
-from tjpo_gym.agents.policy.chat_template import ChatTemplate
+from tjpo_gym.agents.policy.chat_template import ChatTemplate, chat_with_calls
 from tjpo_gym.contract.replies import THOUGHT_TAGS
 from tjpo_gym.errors import InputError
 from tjpo_gym.text import encodable
@@ -59,24 +59,14 @@ class PromptEncoder:
 
     def encode_results(self, results: Sequence[dict[str, Any]]) -> Tokens:
         """Return the tokens that the chat template puts between a reply with calls and the next reply."""
-        ids = [f"call{number:05}" for number in range(len(results))]
-        functions = [{"name": result["name"], "arguments": {}} for result in results]
-        calls = [{"type": "function", "id": id_, "function": one} for id_, one in zip(ids, functions, strict=True)]
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-
-        def tokenize(contents: Sequence[str]) -> list[int]:
-            heard = [
-                result | {"tool_call_id": id_, "content": encodable(content)}
-                for result, id_, content in zip(results, ids, contents, strict=True)
-            ]
-            with _TOKENIZER_LOCK:
-                return self.template.tokenize([{"role": "user", "content": "?"}, reply, *heard])
-
+        contents = [encodable(result["content"]) for result in results]
         if not results or self._config.context != "messages":
-            return self.encode_reply("".join(result["content"] for result in results))
-        tokens = tokenize([result["content"] for result in results])
+            return self.encode_reply("".join(contents))
+        functions = [{"name": result["name"], "arguments": {}} for result in results]
+        with _TOKENIZER_LOCK:
+            tokens = self.template.tokenize(chat_with_calls(functions, contents))
+            others = self.template.tokenize(chat_with_calls(functions, ["\N{CURRENCY SIGN}"] * len(results)))
         # The first result starts where other results give other tokens. The reply's stop token is the last before that.
-        others = tokenize(["\N{CURRENCY SIGN}"] * len(results))
         start = next((index for index, pair in enumerate(zip(tokens, others, strict=False)) if len(set(pair)) > 1), 0)
         ends = [index + 1 for index, token in enumerate(tokens[:start]) if token == self.tokenizer.eos_token_id]
         return tuple(tokens[max(ends, default=start) :])

@@ -182,9 +182,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         while True:
-            with suppress(
-                SystemExit, KeyboardInterrupt
-            ):  # A coroutine's exit() leaves the loop, and is its result too.
+            # A coroutine's exit() leaves the loop, and is its result too.
+            with suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     threading.Thread(target=run, daemon=True).start()

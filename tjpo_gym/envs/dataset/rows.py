@@ -59,8 +59,8 @@ class Rows:
         return tuple(self.by_id)
 
     @cached_property
-    def questions(self) -> dict[str, str]:
-        return {task_id: row.question for task_id, row in self.by_id.items()}
+    def questions(self) -> set[str]:
+        return _questions_of(self.by_id)
 
     @cached_property
     def columns(self) -> dict[str, str | None]:
@@ -135,7 +135,7 @@ class Splits:
     @cached_property
     def held_out_questions(self) -> set[str]:
         """The questions of the source's own test and validation splits."""
-        return {row.question for row in _joined(self._own, filter(_is_held_out, self._own)).values()}
+        return _questions_of(_joined(self._own, filter(_is_held_out, self._own)))
 
     def _choose(self, split: str) -> dict[str, Row]:
         if split == "all":

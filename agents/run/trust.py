@@ -21,14 +21,18 @@ def require_trust(folder: Path, settings: Mapping[str, Any], typed: Sequence[str
     A module is the user's own if it lies neither in the folder nor in Python's installation, whose functions, such as
     `os:system`, would run whatever the folder's model writes.
     """
+    typed_names = {part for word in typed for part in re.split(r"""[\s=,\[\]()"']""", word)}
     for setting, name in _names_in(settings):
-        if not (found := _CODE.fullmatch(name)) or _HARMLESS.fullmatch(name) or any(name in word for word in typed):
+        if not (found := _CODE.fullmatch(name)) or name in typed_names:
             continue
         module, attribute = found.groups()
+        package = module.partition(".")[0]
         if setting == "env" and module in sys.modules:  # It is only imported, and that has happened.
             continue
+        if _HARMLESS.fullmatch(name) and not _comes_with(package, folder):
+            continue
         reaches_further = setting != "env" and "." in attribute  # As `my_env:os.system` does.
-        if reaches_further or not _is_own(module.partition(".")[0], folder):
+        if reaches_further or not _is_own(package, folder):
             raise InputError(
                 f"{folder} names the code {name!r} as its {setting}, which is no module of yours outside that folder. "
                 "If you trust it, pass --trust-remote-code."
@@ -56,13 +60,20 @@ def _is_own(package: str, folder: Path) -> bool:
         return True
     if package in sys.stdlib_module_names or package == "tjpo_gym":
         return False
-    folder = folder.resolve()
     installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
-    for location in locations_of(package):
-        # The folder may hold a link to elsewhere, or be part of a package that came with it.
-        for path in (location.parent.resolve() / location.name, location.resolve()):
-            if any(map(path.is_relative_to, [folder, *installed])) or folder.is_relative_to(path):
-                return False
-            if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
-                return False
-    return True
+    for path in _places_of(package):
+        if any(map(path.is_relative_to, installed)) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+            return False
+    return not _comes_with(package, folder)
+
+
+def _comes_with(package: str, folder: Path) -> bool:
+    """Say whether a package lies in the folder, or the folder in the package."""
+    folder = folder.resolve()
+    return any(path.is_relative_to(folder) or folder.is_relative_to(path) for path in _places_of(package))
+
+
+def _places_of(package: str) -> Iterator[Path]:
+    for location in locations_of(package):  # It may be a link to elsewhere.
+        yield location.parent.resolve() / location.name
+        yield location.resolve()

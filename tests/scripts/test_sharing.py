@@ -18,6 +18,7 @@ from support import SOKOBAN, chatty, figures_in, files_with, quick_run, tjpo
 from tjpo_gym import InputError
 from tjpo_gym.agents import load
 from tjpo_gym.agents.run.sharing import shareable
+from tjpo_gym.agents.run.trust import require_trust
 
 KEY, PASSWORD = "MADE_UP_KEY", "MADE_UP_PASSWORD"
 ROWS = [{"prompt": f"Customer PRIVATE-{n} asks.", "city": f"ANSWER-{n}"} for n in range(40)]
@@ -254,6 +255,25 @@ def test_a_folders_code_runs_on_request_and_not_from_within_it(download, monkeyp
     assert (tjpo("solve ."), Path("marker").exists(), "" in sys.path[1:]) == (2, False, False)
     assert load(".").solve(gymnasium.make(SOKOBAN), tries=1) is not None
     assert (tjpo("eval . --trust-remote-code"), Path("marker").exists()) == (0, True)
+
+
+def test_a_folder_cannot_stand_in_for_trl_where_that_is_not_installed(monkeypatch):
+    Path("download/trl").mkdir(parents=True)
+    monkeypatch.chdir("download")
+    settings = {"env_kwargs": {"reward": "trl.rewards:accuracy_reward"}}
+    with monkeypatch.context() as without_trl:
+        without_trl.setattr("importlib.util.find_spec", lambda name: None)
+        with pytest.raises(InputError, match="trust-remote-code"):
+            require_trust(Path(), settings)
+        require_trust(Path("run"), settings)
+
+
+def test_only_a_whole_name_counts_as_typed():
+    settings = {"env_kwargs": {"tools": "os:system"}}
+    for typed in (["--tools", "mine:TOOLS,os:system"], ["--env-kwargs", "tools=[os:system]"]):
+        require_trust(Path("run"), settings, typed)
+    with pytest.raises(InputError, match="trust-remote-code"):
+        require_trust(Path("run"), settings, ["--reward", "demos:system_score"])
 
 
 def test_a_run_beside_ones_own_module_needs_no_flag(download):

@@ -18,6 +18,7 @@ from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.eval_arguments import eval_kwargs_of, with_arguments
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.precision import uses_bf16
 from tjpo_gym.agents.model.pretrained import checkpoint_layers, load_pretrained
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.policy.constrained import ConstrainedPolicy
@@ -170,7 +171,7 @@ def eval_decoding(config: TrainConfig) -> Decoding:
 def load_model(name: str, config: TrainConfig) -> tuple[Any, PreTrainedTokenizerBase]:
     lora = {name: getattr(config, name) for name in ("lora_rank", "lora_alpha", "lora_targets")}
     seed = derive_seed("weights", config.seed)
-    bf16 = config.precision == "bf16"
+    bf16 = uses_bf16(config)
     return load_pretrained(name, bf16=bf16, seed=seed, trust_remote_code=config.trust_remote_code, **lora)
 
 
@@ -181,7 +182,7 @@ def make_policy(model: Any, tokenizer: PreTrainedTokenizerBase, config: TrainCon
     packed = PackedModel(
         model,
         token_budget=config.token_budget,
-        bf16=config.precision == "bf16",
+        bf16=uses_bf16(config),
         conversations=config.context == "messages",
     )
     listed = model.generation_config.eos_token_id

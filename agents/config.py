@@ -147,6 +147,8 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             raise InputError(
                 "request_rate and outage_rate are shares of the same tasks, so they can add up to 1 at most."
             )
+        if self.held_out_outages and not self.outage_rate:
+            raise InputError("held_out_outages acts only with an outage_rate above 0.")
         if self.ways == 1:
             raise InputError("one way has no other to differ from; set ways to 2 or more, or to 0.")
         if self.ways > self.group_size:

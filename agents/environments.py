@@ -19,7 +19,7 @@ from tjpo_gym.cases import Template, case_id
 from tjpo_gym.contract.conventions import admissible_actions, listed_actions, optional_attribute, raw_observation
 from tjpo_gym.contract.registry import closed_on_error, make_by_id
 from tjpo_gym.descriptors import is_incremental
-from tjpo_gym.errors import InputError, WorkerError, warn
+from tjpo_gym.errors import InputError, WorkerError, require_choice, warn
 from tjpo_gym.hashing import derive_seed, fingerprint
 from tjpo_gym.metrics import evenly_spaced, evenly_spaced_by_kind
 from tjpo_gym.probing.descriptor_names import find_descriptors, own_descriptors
@@ -86,6 +86,9 @@ class Environments:
         self.reply_format = find_reply_format(self.config.reply_format)
         if self.derives_cases:
             self.what_can_be_down()
+        known = {case.blocked for case in self._cases} or {tool["function"]["name"] for tool in self.tools}
+        for name in config.held_out_outages if known and not is_evaluation else ():
+            require_choice("each of held_out_outages", name, sorted(known))
         self._first_turn(self.for_training)
         tasks = [*self._split.task_ids, *self.eval_tasks]
         self.tasks_fingerprint = fingerprint([str(first_observation), list(map(str, tasks))])
@@ -197,8 +200,9 @@ class Environments:
 
     def _hindered(self, request_rate: float, outage_rate: float) -> gymnasium.Env:
         bare = self._make_bare()
-        is_needed = self.derives_cases or request_rate or outage_rate
-        return SomeInterventions(bare, self._cases, request_rate, outage_rate) if is_needed else bare
+        if not (self.derives_cases or request_rate or outage_rate):
+            return bare
+        return SomeInterventions(bare, self._cases, request_rate, outage_rate, self.config.held_out_outages)
 
     def _first_turn(self, make_env: EnvFactory) -> tuple[Any, Info]:
         config = self.config

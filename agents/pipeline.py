@@ -13,6 +13,7 @@ from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.evaluation import conditions, evaluate
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
 from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.precision import uses_bf16
 from tjpo_gym.agents.model.pretrained import save_pretrained
 from tjpo_gym.agents.model.tiny import build_tiny
 from tjpo_gym.agents.optim.data_parallel import DataParallel
@@ -212,7 +213,7 @@ def _starting_policy(
         more = WORDINGS if config.outage_rate or environments.derives_cases else ()
         seed = derive_seed("weights", config.seed)
         model, tokenizer = build_tiny([*texts, *more], layers=config.tiny_layers, width=config.tiny_width, seed=seed)
-    policy = make_policy(parallel.place(model, bf16=config.precision == "bf16"), tokenizer, config)
+    policy = make_policy(parallel.place(model, bf16=uses_bf16(config)), tokenizer, config)
     policy.packed.max_passes = parallel.all_reduce_max if parallel.is_sharded else None
     environments.use_renderer(policy.renderer)
     if config.warm_start_steps <= checkpoints.read_progress(saved).warm_start_steps:

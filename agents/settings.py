@@ -150,6 +150,8 @@ class AdvantageConfig:
     """Have those tasks in RL too, and not only in the warm start."""
     outage_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of training tasks in which one strategy's tool or command is down, unannounced. Try 0.25."""
+    held_out_outages: tuple[str, ...] = ()
+    """Never take these down in training, so that an evaluation shows whether a fallback carries over to them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,8 +172,8 @@ class ModelConfig:
     """The adapter's output is scaled by this over its rank. By default, twice the rank."""
     lora_targets: tuple[str, ...] = ()
     """Adapt only the layers of these names, such as q_proj v_proj, or the experts' weights, such as gate_up_proj."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """Of the arithmetic. The weights that are trained stay in fp32."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic. Trained weights stay in fp32. `auto` is bf16 for a pretrained model, if the device has it."""
     gradient_checkpointing: bool = False
     """Saves memory by computing each layer again in the backward pass."""
 

@@ -44,7 +44,7 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # One reply's logprobs, old l
 MAX_SAMPLING_ROUNDS = 4
 MAX_TASKS_WITHOUT_REWARD = 256
 MAX_KL = 10.0  # As in verl. Without a cap, one token that has become very unlikely would take over the update.
-MAX_SAMPLER_GAP = 1e-3  # In fp32, sampler and trainer agree on a log-probability far better than this. In bf16, not.
+MAX_SAMPLER_GAP = 0.05  # As a share of the clip. bf16's rounding is within that of PPO's, and not of GSPO's.
 
 
 def train_rl(
@@ -279,7 +279,7 @@ def update_policy(
             is_first_update = False
             # Later mini-batches use the sampler's log-probabilities as the old ones. If those are too far off, this is
             # the last chance to score them under the old weights.
-            if sums["sampler_gap"] / sums["tokens"] > MAX_SAMPLER_GAP:
+            if sums["sampler_gap"] / sums["tokens"] > MAX_SAMPLER_GAP * config.clip:
                 recompute_old_logprobs(policy, minibatches[index + 1 :][: len(epoch)])
 
         parallel.all_reduce_gradients(policy.model)

@@ -46,6 +46,7 @@ class Suite:
     interventions: tuple[str, ...] = ()
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
     case_flags: str = ""
+    precision: str = "auto"
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
     draws_rollouts: bool = False  # Of one task with the median seed, with all tools and with one down.
     min_success: float = 0.0
@@ -103,18 +104,6 @@ SUITES = {
             paper={("location", "pairwise"): 1.6},
         ),
         Suite(
-            name="fixed-coverage",
-            command="alfworld-fixed --eval-tasks 134",
-            descriptors=("location",),
-            weights=(),
-            has_coverage=True,
-            other_baselines=(),
-            at_inference=(),
-            interventions=("constraint", "disruption"),
-            case_flags="--split valid",
-            on_routes=True,
-        ),
-        Suite(
             name="helpdesk",
             command="helpdesk-smol --no-eval-before --eval-tasks 64 --max-envs 128 --decode-batch-size 128",
             descriptors=("tools",),
@@ -130,6 +119,7 @@ SUITES = {
             interventions=("disruption",),
             cases=56,
             draws_rollouts=True,
+            precision="fp32",
             on_routes=True,
         ),
     )

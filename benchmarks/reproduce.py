@@ -6,6 +6,7 @@ It takes hours. Stop it at any time: what has finished is not run again, and a r
 import io
 import json
 import re
+import shlex
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,14 +46,14 @@ class Experiment:
         self.options = options
         self.out = options.out / suite.name
         preset, _, flags = suite.command.partition(" ")
-        self.given = settings_in(f"{flags} {options.flags} --device cpu") | {"preset": preset, "out": self.out}
+        self.given = settings_in(f"{flags} --precision {suite.precision} {options.flags} --device cpu")
+        self.given |= {"preset": preset, "out": self.out}
         self.folders: dict[str, list[Path]] = {}
 
     def run_all(self) -> dict[str, list[Path]]:
         suite = self.suite
         seeds = self.options.seeds
-        self.train({WARM: "--iterations 0"}, seeds)
-        self.given |= {"model": str(self.out / plain(WARM) / "seed-{seed}" / "model"), "warm_start_steps": 0}
+        self.warm_up(WARM)
 
         sweep = {(name, w): suite.credit(name, "pairwise", w) for name in suite.descriptors for w in suite.weights}
         rates = {f"GiGPO, learning rate {rate:g}": f" --learning-rate {rate:g}" for rate in suite.learning_rates}
@@ -88,6 +89,11 @@ class Experiment:
             folders[name] = [self.evaluate(name, run, flags) for run in self.folders[setting]]
         return folders | {f"{name}, on training tasks": [folder] for name, folder in tried.items()}
 
+    def warm_up(self, name: str) -> None:
+        """Train the warm starts, from which all later runs start."""
+        self.train({name: "--iterations 0"}, self.options.seeds)
+        self.given |= {"model": str(self.out / plain(name) / "seed-{seed}" / "model"), "warm_start_steps": 0}
+
     def try_out(self, flags_by_name: dict[str, str], *, at_inference: bool = False) -> dict[str, Path]:
         """The first seed's evaluations on training tasks, which are all that the choice of a weight may see."""
         if not at_inference:
@@ -118,7 +124,7 @@ class Experiment:
             print(folder, flush=True)
             with redirect_stdout(io.StringIO()):
                 failed = tjpo(
-                    ["eval", str(run), "--device", "cpu", *flags.split(), "--out", str(folder), "--overwrite"]
+                    ["eval", str(run), "--device", "cpu", *shlex.split(flags), "--out", str(folder), "--overwrite"]
                 )
             if failed:
                 raise SystemExit(failed)

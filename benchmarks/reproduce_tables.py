@@ -18,7 +18,7 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
     sweep = [pool for name, pool in pools.items() if name.endswith("on training tasks")]
     plain = [pool for pool in pools.values() if pool not in sweep and not pool.evaluated[0]["intervention"]]
     baseline = next(pool for pool in plain if pool.label.startswith(BASELINE[0]))
-    parts = [_table(*_outcomes(suite, plain)), _ratios(suite, plain, baseline)]
+    parts = [table(*_outcomes(suite, plain)), _ratios(suite, plain, baseline)]
     for name in suite.interventions:
         under = [pool for pool in pools.values() if pool.evaluated[0]["intervention"] == name]
         columns = {"pass@8": "pass_at_all"}
@@ -26,8 +26,8 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
             columns["With the worst one blocked"] = "worst"
             for figures in (figures for pool in under for figures in pool.evaluated):
                 figures["worst"] = min(part["success"] for part in figures["by_category"]["blocked"].values())
-        rows = [[p.label, _cell(p.success()), *(_cell(p.estimate(key)) for key in columns.values())] for p in under]
-        parts.append(_table([f"{under[0].evaluated[0]['tasks']} cases", "Success", *columns], rows))
+        rows = [[p.label, cell(p.success()), *(cell(p.estimate(key)) for key in columns.values())] for p in under]
+        parts.append(table([f"{under[0].evaluated[0]['tasks']} cases", "Success", *columns], rows))
     sweeps.mkdir(parents=True, exist_ok=True)
     with (sweeps / f"{suite.name}.csv").open("w", encoding="utf-8", newline="") as file:
         headings, rows = _outcomes(suite, sweep)
@@ -45,8 +45,12 @@ def write_tables(suite: Suite, folders: dict[str, list[Path]], docs: Path, sweep
         (docs / picture).write_text(svg, encoding="utf-8")
         parts.insert(2, f"![Success against diversity]({picture})")
 
+    write_block(docs, suite.name, "reproduce.py", parts)
+
+
+def write_block(docs: Path, name: str, script: str, parts: Sequence[str]) -> None:
     page = docs / "results.md"
-    start, end = f"<!-- {suite.name}: written by reproduce.py -->", f"<!-- end of {suite.name} -->"
+    start, end = f"<!-- {name}: written by {script} -->", f"<!-- end of {name} -->"
     text = page.read_text(encoding="utf-8") if page.exists() else ""
     text += "" if start in text else f"\n{start}\n{end}\n"
     before, after = text.partition(start)[0], text.partition(end)[2]
@@ -57,11 +61,11 @@ def _outcomes(suite: Suite, pools: Sequence[SeedGroup]) -> tuple[list[str], list
     descriptors = () if suite.has_coverage else suite.descriptors  # Coverage does not aim at their distances.
 
     def cells(pool: SeedGroup) -> Iterator[str]:
-        yield from (pool.label, _cell(pool.success()))
+        yield from (pool.label, cell(pool.success()))
         for key in ("mean_length", "distinct_routes"):
-            yield _cell(pool.estimate(key), 2, interval=suite.on_routes)
+            yield cell(pool.estimate(key), 2, interval=suite.on_routes)
         for name in descriptors:
-            yield from (_cell(pool.diversity(name)), _cell(pool.diversity(name, "routes"), interval=False))
+            yield from (cell(pool.diversity(name)), cell(pool.diversity(name, "routes"), interval=False))
 
     headings = [heading for name in descriptors for heading in (f"`{name}`", "on routes")]
     return ["Setting", "Success", "Length", "Routes", *headings], [list(cells(pool)) for pool in pools]
@@ -80,10 +84,10 @@ def _ratios(suite: Suite, pools: Sequence[SeedGroup], baseline: SeedGroup) -> st
             ratio = f"{fmean(ours) / fmean(base):.2f}" if any(base) else "-"
             rows.append([pool.label, ratio, by_seed, str(suite.paper.get((descriptor, score), "-")), f"{points:+.1f}"])
     aim = "Routes" if suite.on_routes else "Its own score"
-    return _table(["Setting", f"{aim} over GiGPO's", "By seed", "The paper's", "Points of success"], rows)
+    return table(["Setting", f"{aim} over GiGPO's", "By seed", "The paper's", "Points of success"], rows)
 
 
-def _cell(estimate: Estimate | None, digits: int = 3, *, interval: bool = True) -> str:
+def cell(estimate: Estimate | None, digits: int = 3, *, interval: bool = True) -> str:
     if estimate is None:
         return "-"
     if not interval or not estimate.interval:
@@ -92,5 +96,5 @@ def _cell(estimate: Estimate | None, digits: int = 3, *, interval: bool = True) 
     return f"{estimate.mean:.{digits}f} ± {margin:.{digits}f}"
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])

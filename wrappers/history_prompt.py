@@ -24,6 +24,8 @@ _HEADINGS = {
     "request": "",
 }
 _MAX_REJECTED = 4
+_MAX_WORDS_OF_A_NAME = 4
+_MARK = "Rejected: "
 _INFO_FIELD = re.compile(r"\{info\[[^{}]+\}")
 
 
@@ -36,7 +38,7 @@ class HistoryPrompt(Wrapper):
     `{request}` is the format instruction. The rules begin with the environment's `system_prompt`. Where it has neither
     rules nor a task, its first observation may hold them, so the default prompt keeps that in their place. Stored runs
     that had neither of these are opened with `keep_rules=False`. With `lists_rejected`, a last line has the latest
-    commands that were rejected.
+    commands that were rejected, and what they name is marked wherever the prompt has it.
 
     With `think`, the default prompt asks for a thought before the action. While `fits(prompt)` is false, the oldest
     step of the history is left out. If that is not enough, the middle of the observation is cut out, or else the
@@ -139,12 +141,21 @@ class HistoryPrompt(Wrapper):
             "actions": ", ".join(listed_actions(info)),
             "request": self._instruction,
         }
-        rejected = f"\nRejected: {', '.join(self._rejected)}" if self._rejected else ""
         if self._template is None:
-            return "\n\n".join(_HEADINGS[name] + text for name, text in fields.items() if text) + rejected
+            return self._with_rejected("\n\n".join(_HEADINGS[name] + text for name, text in fields.items() if text))
         try:
-            return self._template.format(**fields, info=info) + rejected
+            return self._with_rejected(self._template.format(**fields, info=info))
         except KeyError as error:
             raise InputError(f"the prompt template uses info[{error}]; the environment gives {list(info)}.") from None
         except (IndexError, ValueError, AttributeError, TypeError) as error:
             raise InputError(f"the prompt template {self._template!r} does not fit info: {error}.") from None
+
+    def _with_rejected(self, prompt: str) -> str:
+        """A small model learns to heed one mark far sooner than to match the words of two lines."""
+        for command in self._rejected:
+            words = command.split()
+            ends = (" ".join(words[start:]) for start in range(max(len(words) - _MAX_WORDS_OF_A_NAME, 0), len(words)))
+            names = (re.compile(rf"(?<!\S)(?<!{_MARK}){re.escape(end)}(?!\w)") for end in ends if end[0].isalpha())
+            if name := next((name for name in names if name.search(prompt)), None):
+                prompt = name.sub(rf"{_MARK}\g<0>", prompt)
+        return f"{prompt}\nRejected: {', '.join(self._rejected)}" if self._rejected else prompt

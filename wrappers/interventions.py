@@ -146,14 +146,23 @@ class Disruption(Intervention):
 class SomeInterventions(gymnasium.Wrapper):
     """At these rates, a reset starts a case under a `Constraint` or a `Disruption`, in place of an ordinary task.
 
-    The case is one of the `cases`, or else the one in `options["case"]`. The seed decides, so a group has one.
+    The case is one of the `cases`, or else the one in `options["case"]`. The seed decides, so a group has one. What is
+    `held_out` is never down.
     """
 
     def __init__(
-        self, env: gymnasium.Env, cases: Sequence[InterventionCase], request_rate: float, outage_rate: float
+        self,
+        env: gymnasium.Env,
+        cases: Sequence[InterventionCase],
+        request_rate: float,
+        outage_rate: float,
+        held_out: Sequence[str] = (),
     ) -> None:
         super().__init__(env)
-        self._cases = cases
+        self._held_out = held_out
+        self._cases: dict[str, list[InterventionCase]] = {}
+        for case in cases:
+            self._cases.setdefault(case.blocked, []).append(case)
         self._request_rate = request_rate
         self._outage_rate = outage_rate
         self._rng = np.random.default_rng()
@@ -164,12 +173,14 @@ class SomeInterventions(gymnasium.Wrapper):
             self._rng = np.random.default_rng(derive_seed("request", seed))
         options = dict(options or {})
         offered = options.pop("case", None)
-        case = self._cases[int(np.random.default_rng(seed).integers(len(self._cases)))] if self._cases else offered
+        case = self._drawn_case(np.random.default_rng(seed)) if self._cases else offered
         drawn = self._rng.random()
         if not case or options.get("task_id") or drawn >= self._request_rate + self._outage_rate:
             self._playing = self.env
         elif drawn < self._request_rate:
             self._playing = Constraint(self.env, cases=[case])
+        elif case.blocked in self._held_out:
+            self._playing = self.env
         else:
             refusal, tries = _OUTAGES_IN_TRAINING[self._rng.integers(len(_OUTAGES_IN_TRAINING))]
             self._playing = Disruption(self.env, cases=[case], refusal=refusal, tries=tries)
@@ -180,7 +191,8 @@ class SomeInterventions(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         self._steps += 1
         observation, reward, terminated, truncated, info = self._playing.step(action)
-        return observation, reward, terminated, truncated, self._labelled(info)
+        # No win is left after a violation, and the steps that followed would share its blame.
+        return observation, reward, terminated or bool(info.get("violated")), truncated, self._labelled(info)
 
     def expert_action(self) -> str:
         """Do without what is known to be blocked: by the expert if it can, and else by the case's plan."""
@@ -196,6 +208,13 @@ class SomeInterventions(gymnasium.Wrapper):
         """Say whether an expert that had not read the constraint, or the refusal, would now give a blocked command."""
         case = self._known_case()
         return bool(case and is_blocked(self.env.get_wrapper_attr("expert_action")(), case))
+
+    def _drawn_case(self, rng: np.random.Generator) -> InterventionCase:
+        """Draw what is blocked by the square root of its cases, since a rare name too must be learned."""
+        kinds = list(self._cases.values())
+        weights = np.sqrt(list(map(len, kinds)))
+        cases = kinds[rng.choice(len(kinds), p=weights / weights.sum())]
+        return cases[rng.integers(len(cases))]
 
     def _known_case(self) -> InterventionCase | None:
         """An outage is unannounced, so it is known only from its first refusal."""

@@ -1,10 +1,12 @@
 """Attention under a 4D mask, where the stock function copies shared keys and a CPU computes even masked scores."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "sdpa_in_blocks"
@@ -38,7 +40,7 @@ def blocks_of(mask: Tensor, heads: int, key_heads: int) -> Blocks | Tensor | Non
     shared_by = heads // key_heads
     if length <= 4 * _BLOCK:
         return mask.repeat_interleave(shared_by, dim=2) if shared_by > 1 else None
-    if not (mask.is_cpu and mask.dtype == torch.float32):
+    if not mask.is_cpu:
         return None
     padding = 0, 0, 0, -length % _BLOCK
     mask = pad(mask, padding, value=torch.finfo(mask.dtype).min).view(-1, _BLOCK, width)
@@ -64,13 +66,29 @@ def _attend(
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
     query = query.transpose(1, 2)
     scale = kwargs.get("scaling")
+    has_fast_products = value.is_cpu and value.dtype == torch.bfloat16
     if not isinstance(blocks, Blocks):
-        output = scaled_dot_product_attention(_by_key_head(query, key.shape[1]), key, value, blocks, scale=scale)
+        attend = _by_products if has_fast_products else scaled_dot_product_attention
+        output = attend(_by_key_head(query, key.shape[1]), key, value, blocks, scale=scale)
         return output.unflatten(2, (query.shape[1], -1)).transpose(1, 2).flatten(2, 3), None
+    query, key = query.to(value.dtype), key.to(value.dtype)  # Autocast leaves rotated ones in fp32.
     key, value = (part.transpose(1, 2).flatten(0, 1) for part in (key, value))
     pairs = zip(embedding(blocks.queries, query.flatten(0, 2)).chunk(_BUCKETS), blocks.buckets, strict=True)
-    output = torch.cat([_BucketAttention.apply(own, key, value, bucket, scale) for own, bucket in pairs])
+    attend = (
+        partial(checkpoint, _bucket_by_products, use_reentrant=False) if has_fast_products else _BucketAttention.apply
+    )
+    output = torch.cat([attend(own, key, value, bucket, scale) for own, bucket in pairs])
     return embedding(blocks.places, output.flatten(0, 2)).view(query.shape), None
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Attend without the CPU's fused kernel, which takes twice as long as these products do in bf16."""
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    return scores.add_(mask).softmax(dim=-1) @ value
+
+
+def _bucket_by_products(query: Tensor, key: Tensor, value: Tensor, bucket: Bucket, scale: float | None) -> Tensor:
+    return _by_products(query, _gathered(key, bucket), _gathered(value, bucket), bucket.mask, scale)
 
 
 def _by_key_head(queries: Tensor, key_heads: int) -> Tensor:

@@ -27,8 +27,8 @@ def speed_up(model: Any) -> None:
 @torch.no_grad()
 def for_sampling(model: Any, dtype: torch.dtype) -> Forwards:
     """Copy the present weights into the form in which they are read fastest."""
-    if dtype == torch.float32:
-        return _prepacked(model) if model.device.type == "cpu" else {}
+    if model.device.type == "cpu":
+        return _prepacked(model, dtype)
     return {
         layer: partial(linear, weight=layer.weight.to(dtype), bias=layer.bias)
         for layer in model.modules()
@@ -36,7 +36,7 @@ def for_sampling(model: Any, dtype: torch.dtype) -> Forwards:
     }
 
 
-def _prepacked(model: Any) -> Forwards:
+def _prepacked(model: Any, dtype: torch.dtype) -> Forwards:
     """Copy the weights with their adapters merged in, and in the layout that oneDNN reads.
 
     An ordinary product lays its weights out again at each call, which for a few tokens costs as much as the rest.
@@ -53,8 +53,9 @@ def _prepacked(model: Any) -> Forwards:
             weight = layer.weight
             if not is_plain:
                 down, up, scale = _adapter_of(layer)
-                weight = weight.addmm(up, down, alpha=scale)
-            forwards[layer] = partial(_prepacked_forward, torch.ops.mkldnn._reorder_linear_weight(weight), layer.bias)
+                weight = weight.addmm(up.to(weight.dtype), down.to(weight.dtype), alpha=scale)
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype))
+            forwards[layer] = partial(_prepacked_forward, packed, None if layer.bias is None else layer.bias.to(dtype))
     return forwards
 
 
@@ -103,11 +104,12 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
         return type(layer).forward(layer, inputs)
     rows = inputs.flatten(end_dim=-2)
     (down, up, scale) = _adapter_of(layer)
-    return layer.base_layer(rows).addmm_(linear(rows, down) * scale, up.T).view(*inputs.shape[:-1], -1)
+    output = layer.base_layer(rows)
+    return output.addmm_(linear(rows, down) * scale, up.T.to(output.dtype)).view(*inputs.shape[:-1], -1)
 
 
 def _prepacked_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, "none", [], "")
 
 
 def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:

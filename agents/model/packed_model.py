@@ -57,17 +57,17 @@ class PackedModel:
         self.takes_positions = "position_ids" in arguments
         # Under sharding, it gives the most passes that any process has.
         self.max_passes: Callable[[int], int] | None = None
-        is_cpu_fp32 = model.device.type == "cpu" and not bf16
-        if is_cpu_fp32 and weights >= _WEIGHTS_WORTH_JOINING:
+        is_cpu = model.device.type == "cpu"
+        if is_cpu and weights >= _WEIGHTS_WORTH_JOINING:
             speed_up(model)
             if self.config.model_type in TREE_MODELS:
                 keep_fewer_activations(model)
-        is_worth_it = (is_cpu_fp32 or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING
+        is_worth_it = (is_cpu or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING
         if is_worth_it and self.config.model_type in TREE_MODELS and self.config._attn_implementation == "sdpa":
             self.config._attn_implementation = attention.NAME
         attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
         pass_cost = (_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights)
-        in_blocks = is_cpu_fp32 and self.config._attn_implementation == attention.NAME
+        in_blocks = is_cpu and self.config._attn_implementation == attention.NAME
         self._packer = Packer(
             token_budget=token_budget,
             attention_width=attention_width * (_BLOCK_SPEEDUP if in_blocks else 1),

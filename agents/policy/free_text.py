@@ -120,7 +120,7 @@ class FreeTextPolicy(LanguagePolicy):
 
 
 def _normalizers_and_entropies(logits: torch.Tensor, *, temperature: float, entropy: bool) -> torch.Tensor:
-    scaled = logits.float() / temperature
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
     normalizers = scaled.logsumexp(dim=1)
     entropies = entropies_of(scaled - normalizers[:, None]) if entropy else torch.zeros_like(normalizers)
     return torch.stack([normalizers, entropies], dim=1)

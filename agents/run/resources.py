@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
 from transformers.utils import find_adapter_config_file
 
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.model.precision import uses_bf16
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.errors import InputError
 from tjpo_gym.store.disk import read_json
@@ -28,7 +29,7 @@ def require_resources(config: TrainConfig, source: str, parallel: DataParallel, 
     model = 4 * trained
     checkpoint = model * (4 if config.kl_weight else 3)  # With Adam's two moments, and the reference.
     state = checkpoint + model if config.iterations or config.warm_start_steps else model  # With the gradient.
-    state += frozen * (2 if config.precision == "bf16" else 4)
+    state += frozen * (2 if uses_bf16(config) else 4)
     memory = _host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if parallel.device.type == "cuda":
         memory = _gpu_memory(parallel.device)

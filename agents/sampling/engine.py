@@ -36,7 +36,7 @@ class Decoding(NamedTuple):
     def tempered(self, logits: torch.Tensor) -> torch.Tensor:
         """Divide logits of the shape (rows, tokens) by the temperature. At 0, only the likeliest token is left."""
         if self.temperature:
-            return logits / self.temperature
+            return logits if self.temperature == 1 else logits / self.temperature
         best, token = logits.max(dim=1, keepdim=True)
         return torch.full_like(logits, IMPOSSIBLE).scatter(1, token, best)
 

@@ -33,7 +33,7 @@ from tjpo_gym.errors import InputError, require_integer, require_number
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.probing.descriptor_names import find_descriptors, own_descriptors
 from tjpo_gym.records import Episode, Group, Info, Policy, Reply, Turn
-from tjpo_gym.replies import Parsed
+from tjpo_gym.replies import Command, Parsed
 from tjpo_gym.rollout.runner import GroupRunner
 from tjpo_gym.rollout.scoring import TRANSCRIPT
 from tjpo_gym.routes import erase_loops, route_of
@@ -225,7 +225,8 @@ class Avoiding(gymnasium.Wrapper):
         return observation, self._filtered(self._info)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
-        if not self.allows(action):
+        # A program gets all the calls of a reply with the first.
+        if not all(map(self.allows, [action, *(action.reply.commands if isinstance(action, Command) else ())])):
             return "", 0.0, False, True, self._info | {"is_success": False, "action_valid": False, TRANSCRIPT: None}
         observation, reward, terminated, truncated, self._info = self.env.step(action)
         return observation, reward, terminated, truncated, self._filtered(self._info)

@@ -21,7 +21,7 @@ from tjpo_gym.errors import InputError, require_choice
 
 # Settings that are short for arguments of a dataset's environment, with their names there.
 OF_A_DATASET = {"dataset": "data"}
-OF_A_DATASET |= {name: name for name in ("prompt_column", "reward", "reward_weights", "tools", "mcp")}
+OF_A_DATASET |= {name: name for name in ("prompt_column", "reward", "reward_weights", "tools", "mcp", "program")}
 # With these values, a setting is chosen by `TrainConfig.suited_to` once the environment is open.
 UNDECIDED: dict[str, Any] = {"context": "auto", "reply_format": "auto"}
 UNDECIDED |= {"descriptor": None, "think": None, "credit_among_successes": None}
@@ -36,6 +36,8 @@ FREE_TO_CHANGE = frozenset(
     | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every", "env_threads", "eval_before"}
     | {"engine", "engine_url", "sharding"}
 )
+_OF_A_PROGRAM = ("auto", "tool-calls")  # Reply formats.
+_MAX_PROGRAMS = 512  # At once.
 _OF_AN_ENVIRONMENT = ("env_kwargs", "eval_env_kwargs", "eval_split", "descriptor")
 # These hold for one call. A folder from someone else must not be able to switch on remote code.
 _NOT_STORED = ("out", "overwrite", "resume", "trust_remote_code")
@@ -72,6 +74,9 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             settings["eval_split"] = settings["eval_split"] or "test"
         if settings["env"] == DATASET_ENV:  # It lists no actions.
             settings["replies"] = "free"
+        if settings["env"] == DATASET_ENV and settings["env_kwargs"].get("program"):
+            # Only the end of a process is sure to end what a program has started, or a thread in which it hangs.
+            settings |= {"workers": settings["workers"] or 1, "env_threads": settings["env_threads"] or _MAX_PROGRAMS}
         vars(self).update(settings)
         self._check_together()
 
@@ -104,6 +109,10 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
         return self.loss_aggregation or ("sequence" if self.policy_loss == "gspo" else "token")
 
     @property
+    def has_program(self) -> bool:
+        return self.env == DATASET_ENV and bool(self.env_kwargs.get("program"))
+
+    @property
     def has_coverage(self) -> bool:
         """Whether the coverage credit and its replay act."""
         return bool(self.diversity_weight) and self.functional == "coverage" and not self.credit
@@ -131,6 +140,8 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             raise InputError(
                 "a prompt template cannot act in a conversation; use system_prompt, or the context prompt."
             )
+        if self.has_program and (self.context == "prompt" or self.prompt or self.reply_format not in _OF_A_PROGRAM):
+            raise InputError("a program writes its own prompts; leave out context, prompt and reply_format.")
         if self.resume and (self.overwrite or not self.out):
             raise InputError("resume needs the run's folder as out, and cannot be combined with overwrite.")
         if not self.engine_url.startswith(("http://", "https://")):
@@ -187,7 +198,7 @@ def with_dataset(settings: Mapping[str, Any]) -> dict[str, Any]:
         return others
     if (settings.get("env") or DATASET_ENV) != DATASET_ENV:
         raise InputError(
-            f"dataset, reward and tools are for {DATASET_ENV}, and env is {settings['env']!r}; leave one out."
+            f"dataset, reward, tools and program are for {DATASET_ENV}, and env is {settings['env']!r}; leave one out."
         )
     for name in arguments.keys() & {"reward_weights", "mcp"}:
         arguments[name] = np.atleast_1d(arguments[name]).tolist()
@@ -207,6 +218,8 @@ def _with_preset(given: dict[str, Any]) -> dict[str, Any]:
         preset["functional"] = "coverage"
     if given.get("prompt"):  # A template cannot act in a conversation.
         preset["context"] = "prompt"
+    if given.get("program") or given.get("env_kwargs", {}).get("program"):  # It writes its own prompts.
+        preset |= {"prompt": None, "context": "messages", "reply_format": "tool-calls"}
     return merged(preset, given)
 
 

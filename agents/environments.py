@@ -170,7 +170,9 @@ class Environments:
             self._expert_can_avoid = expert_can_avoid(env)
             if env.has_wrapper_attr("tool_timeout"):  # The tool's own limit comes first, and the episode goes on.
                 self._runner_options["timeout"] += env.get_wrapper_attr("tool_timeout") or self.config.worker_timeout
-        probe = partial(random_groups, self._make_bare, **self._runner_options)
+        # Of the probe's few tasks, one that fails is a large share.
+        lenient = {"max_error_rate": max(self.config.max_env_error_rate, 0.9)} if self.config.max_env_error_rate else {}
+        probe = partial(random_groups, self._make_bare, **self._runner_options | lenient)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, self.config.descriptor)
 
     def _read_evaluation_environment(self) -> None:
@@ -209,8 +211,8 @@ class Environments:
         options: dict[str, Any] = {"timeout": config.worker_timeout, "returns_errors": config.max_env_error_rate > 0}
         envs = VectorEnv(make_env, workers=min(config.workers, 1), threads=config.env_threads, **options)
         with closing(envs):
-            for _ in range(_TRIES_TO_START):
-                start = envs.call("reset", {0: {"seed": 0}})[0]
+            for attempt in range(_TRIES_TO_START):  # It may be one task that always fails.
+                start = envs.call("reset", {0: {"seed": attempt // 2}})[0]
                 if not isinstance(start, Exception):
                     return start
         raise start

@@ -33,7 +33,7 @@ def with_arguments(config: TrainConfig, given: Mapping[str, Any]) -> TrainConfig
     """Add arguments for the evaluation to a stored run's. One that the run withholds is the training's again too."""
     again = {name: value for name, value in given.items() if is_withheld(config.env_kwargs.get(name))}
     if config.env == DATASET_ENV:  # The training set is opened too, and its own functions may be gone.
-        again |= {name: given[name] for name in ("reward", "reward_weights", "tools", "mcp") if name in given}
+        again |= {name: given[name] for name in given.keys() & {"reward", "reward_weights", "tools", "mcp", "program"}}
     is_new_data = config.env == DATASET_ENV and "data" in again and "split" not in given
     if is_new_data and not _is_what_was_withheld(given["data"], config.env_kwargs["data"]):
         # All of these rows are evaluated. Since the training's are unknown, none counts as held out.

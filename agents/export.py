@@ -99,7 +99,7 @@ def export(source: str, out: Path, env: str | None, env_kwargs: dict[str, Any], 
     config = agent.config
     training = run_folder.locate_model(source)[1] or {}
     renderer = policy.renderer
-    example = example_of(agent, env, env_kwargs) if config.replies == "free" else None
+    example = example_of(agent, env, env_kwargs) if config.replies == "free" and not config.has_program else None
     model = _merged(policy.model) if hasattr(policy.model, "peft_config") else policy.model
     # The base model's own defaults, such as top-k, played no part in training.
     sampling = {"do_sample": True, "temperature": config.eval_temperature, "top_k": 0}

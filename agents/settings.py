@@ -54,6 +54,8 @@ class EnvironmentConfig:
     """The dataset's tools, as module:attribute: typed Python functions, or a class whose methods are tools."""
     mcp: tuple[str, ...] | None = None
     """An MCP server with more tools for the dataset: its URL, or its command in quotes. Repeat it for several."""
+    program: Any = None
+    """Your agent, as module:function of (task, base_url, api_key). It returns the answer, or the reward itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +111,7 @@ class RunnerConfig:
     max_env_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Drop an episode whose environment raises or times out, until more than this share has been dropped."""
     worker_timeout: PositiveFloat = 600.0
-    """Seconds after which a worker's reset or step, or a dataset's tool, counts as hung."""
+    """Seconds after which a worker's reset or step, a dataset's tool, or a program that asks nothing counts as hung."""
 
 
 @dataclass(frozen=True, kw_only=True)

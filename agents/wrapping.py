@@ -7,12 +7,13 @@ import gymnasium
 
 from tjpo_gym.agents.config import DEFAULTS, TrainConfig
 from tjpo_gym.agents.rendering.renderer import Renderer
-from tjpo_gym.contract.conventions import StepLimit, is_dataset, state_of
+from tjpo_gym.contract.conventions import StepLimit, is_dataset, is_program, state_of
 from tjpo_gym.contract.registry import closed_on_error
 from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.records import Info
 from tjpo_gym.replies import ToolCalls
 from tjpo_gym.wrappers import AnchorState, Conversation, DescriptorFeatures, HistoryPrompt, ParseAction, Ways
+from tjpo_gym.wrappers.program_chat import ProgramChat
 
 
 def wrap(
@@ -46,7 +47,9 @@ def wrap(
             no_action_cost=config.no_action_cost,
         )
         env = StepLimit(env)
-        if config.context == "messages":
+        if is_program(bare):
+            env = ProgramChat(env, system_prompt=config.system_prompt, fits=fits)
+        elif config.context == "messages":
             env = Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
         else:
             layout: dict[str, Any] = {"history": config.history, "template": config.prompt}

@@ -1,146 +1,85 @@
-"""TRL's GRPOTrainer on our Sokoban, with the diversity credit as a second reward.
+"""TRL's GRPOTrainer with and without the coverage credit, on a task that has many right answers.
 
-pip install trl
+A tiny model learns to name two digits with a given sum. Plain GRPO ends with about one pair for each sum.
+
 python trl_grpo.py
-
-Under `normalize_then_sum`, TRL standardises each reward within its group and adds them with the weights [1, weight],
-which is TJPO on GRPO. It then standardises the sum over the batch, so the advantages are ours up to one scale. There
-is no GiGPO step term, since TRL has one advantage for an episode.
-
-TRL trains an episode as one sequence: each board, masked out of the loss, and the reply to it.
 """
 
-from collections.abc import Sequence
+import tempfile
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
 
-import gymnasium
 import torch
 import tyro
 from datasets import Dataset
-from gymnasium.wrappers import TimeLimit
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from tjpo_gym import Episode, GroupRunner, Reply, Turn
-from tjpo_gym.diversity import Pairwise
-from tjpo_gym.wrappers import DescriptorFeatures, HistoryPrompt, ParseAction
+from tjpo_gym.integrations.trl import coverage_reward
+
+SUMS = range(6, 13)
+PROMPTS = [f"sum {total} =" for total in SUMS]
 
 
 @dataclass(frozen=True)
 class Options:
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    weight: float = 0.5
-    """Of the diversity credit."""
-    iterations: int = 10
-    groups: int = 2
-    group_size: int = 4
-    max_steps: int = 4
-    """Of an episode."""
-    learning_rate: float = 1e-5
-    out: str = "runs/trl"
+    seeds: tuple[int, ...] = (0, 1, 2)
+    steps: int = 400
 
 
-def make_env(max_steps: int) -> gymnasium.Env:
-    env = gymnasium.make("tjpo_gym/Sokoban-v0", outer_wall=False, max_solution_length=max_steps)
-    env = DescriptorFeatures(env, {"direction": env.get_wrapper_attr("descriptors")["direction"]})
-    env = TimeLimit(ParseAction(env), max_steps)
-    return HistoryPrompt(env, template="\n{observation}\nPush X onto O with P. Of {actions}, the best move is")
+def is_right(prompts: list[str], completions: list[str], **_: object) -> list[float]:
+    pairs = [[int(word) for word in completion.split() if word in set("0123456789")] for completion in completions]
+    return [
+        float(len(pair) == 2 and sum(pair) == int(one.split()[1])) for one, pair in zip(prompts, pairs, strict=True)
+    ]
 
 
-class Rollouts:
-    """TRL's `rollout_func`."""
-
-    def __init__(self, runner: GroupRunner) -> None:
-        self._runner = runner
-
-    def __call__(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
-        self._model, self._tokenizer = trainer.model, trainer.processing_class
-        self._sequences: dict[Any, list[int]] = {}
-        # TRL has already repeated each prompt for its group. Here a prompt is a task's seed.
-        tasks = [int(prompt) for prompt in prompts[:: trainer.num_generations]]
-        self.groups = self._runner.collect(self._policy, tasks, seed=trainer.state.global_step)
-        rows = [
-            _row(episode) | {"credit": credit}
-            for group in self.groups
-            for episode, credit in zip(group.episodes, _credits(group.episodes), strict=True)
-        ]
-        return {key: [row[key] for row in rows] for key in rows[0]}
-
-    @torch.no_grad()
-    def _policy(self, turns: Sequence[Turn]) -> list[Reply]:
-        """The model writes one token, drawn from its whole vocabulary, as TRL will score it."""
-        replies = []
-        for turn in turns:
-            sequence = self._sequences.setdefault(turn.rng, [])  # The generator is the episode's own.
-            sequence += (prompt := self._tokenizer.encode(turn.observation, add_special_tokens=False))
-            logits = self._model(torch.tensor([sequence], device=self._model.device), logits_to_keep=1).logits
-            log_probs = logits[0, -1].double().log_softmax(dim=0).cpu()
-            sequence.append(token := int(turn.rng.choice(len(log_probs), p=log_probs.exp().numpy())))
-            text = f"<action>{self._tokenizer.decode([token])}</action>"
-            replies.append(Reply(text, extra=(prompt, token, log_probs[token].item())))
-        return replies
+def make_trainer(reward, seed: int, steps: int, out: str, **changes) -> GRPOTrainer:
+    words = ["<end>", "sum", "=", *map(str, range(13))]
+    backend = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="<end>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
+    set_seed(seed)
+    shape = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(words), initializer_range=0.06, **shape))
+    settings = {"num_generations": 16, "per_device_train_batch_size": 16 * len(SUMS), "max_completion_length": 2}
+    settings |= {"learning_rate": 1e-3, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    settings |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    config = GRPOConfig(output_dir=out, seed=seed, max_steps=steps, **settings | changes)
+    data = Dataset.from_dict({"prompt": PROMPTS * 100})
+    trainer = GRPOTrainer(model, reward, args=config, train_dataset=data, processing_class=tokenizer)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
 
 
-def _credits(episodes: Sequence[Episode]) -> list[float | None]:
-    """An episode with no valid step would be the outlier, so it gets None, which TRL leaves out."""
-    eligible = [index for index, episode in enumerate(episodes) if any(step.valid for step in episode.steps)]
-    points = [episodes[index].steps[-1].info["descriptors"]["direction"] for index in eligible]
-    credits = dict(zip(eligible, Pairwise().credit(points).tolist(), strict=True)) if len(points) > 2 else {}
-    return [credits.get(index) for index in range(len(episodes))]
+def evaluate(trainer: GRPOTrainer) -> dict[str, float]:
+    """Means over 32 groups of 8 samples for each sum."""
+    tokenizer = trainer.processing_class
+    prompts = [prompt for prompt in PROMPTS for _ in range(32 * 8)]
+    inputs = tokenizer(prompts, return_tensors="pt", return_token_type_ids=False)
+    tokens = trainer.model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=2)[:, 3:]
+    replies = tokenizer.batch_decode(tokens)
+    wins = [reply if right else None for reply, right in zip(replies, is_right(prompts, replies), strict=True)]
+    strategies = [len(set(wins[at : at + 8]) - {None}) for at in range(0, len(wins), 8)]
+    return {"success": fmean(map(bool, wins)), "strategies": fmean(strategies)}
 
 
-def _row(episode: Episode) -> dict[str, Any]:
-    tokens: list[tuple[int, float, int]] = []  # With the log-probability, and 1 if the model chose it.
-    for prompt, token, log_prob in (step.extra for step in episode.steps):
-        tokens += [*((given, 0.0, 0) for given in prompt), (token, log_prob, 1)]
-    first_prompt = episode.steps[0].extra[0]
-    ids, log_probs, mask = map(list, zip(*tokens[len(first_prompt) :], strict=True))
-    total = sum(step.reward for step in episode.steps)
-    return {"prompt_ids": first_prompt, "completion_ids": ids, "logprobs": log_probs, "env_mask": mask, "total": total}
-
-
-def task_reward(total: list[float], **_: Any) -> list[float]:
-    return total
-
-
-def diversity_credit(credit: list[float | None], **_: Any) -> list[float | None]:
-    return credit
-
-
-def make_trainer(options: Options, runner: GroupRunner) -> GRPOTrainer:
-    settings = GRPOConfig(
-        output_dir=options.out,
-        use_cpu=not torch.cuda.is_available(),
-        bf16=False,
-        num_generations=options.group_size,
-        per_device_train_batch_size=options.group_size,
-        gradient_accumulation_steps=options.groups,
-        max_steps=options.iterations,
-        learning_rate=options.learning_rate,
-        reward_weights=[1.0, options.weight],
-        multi_objective_aggregation="normalize_then_sum",
-        disable_dropout=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
-    return GRPOTrainer(
-        AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
-        [task_reward, diversity_credit],
-        args=settings,
-        train_dataset=Dataset.from_dict({"prompt": [str(seed) for seed in range(10_000)]}),
-        processing_class=AutoTokenizer.from_pretrained(options.model),
-        rollout_func=Rollouts(runner),
-    )
-
-
-def main(options: Options) -> None:
-    with GroupRunner(lambda: make_env(options.max_steps), group_size=options.group_size) as runner:
-        trainer = make_trainer(options, runner)
-        trainer.train()
-    trainer.save_model()
+def main(options: Options) -> dict[str, dict[str, float]]:
+    torch.set_num_threads(1)  # The model is too small to gain from more.
+    means = {}
+    for name, reward in {"GRPO": is_right, "with the credit": coverage_reward(is_right)}.items():
+        runs = []
+        for seed in options.seeds:
+            with tempfile.TemporaryDirectory() as out:
+                trainer = make_trainer(reward, seed, options.steps, out)
+                trainer.train()
+            runs.append(evaluate(trainer))
+        means[name] = {key: fmean(run[key] for run in runs) for key in runs[0]}
+        for label, figures in [*zip(options.seeds, runs, strict=True), ("mean", means[name])]:
+            print(f"{name}, seed {label}:", *(f"{key} {value:.3f}" for key, value in figures.items()))
+    return means
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Options))
+    main(tyro.cli(Options, description=__doc__))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from traceback import format_exception
 
 from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
-from tjpo_gym.scripts import audit, check, compare, evaluate, export, play, report, solve, train
+from tjpo_gym.scripts import audit, check, compare, evaluate, export, play, report, serve, solve, train
 from tjpo_gym.store.sharing import without_secrets
 from tjpo_gym.text import printable
 
@@ -18,6 +18,7 @@ _SUBCOMMANDS = {
     "audit": audit,
     "compare": compare,
     "solve": solve,
+    "serve": serve,
     "export": export,
     "report": report,
     "check": check,

@@ -38,7 +38,7 @@ ORDERS = {
         "contract",
         "replies calling chat",
         "descriptors templates routes diversity advantages credits attempts strategies archive coverage",
-        "fallbacks cases metrics audit",
+        "fallbacks cases metrics audit integrations",
         "rollout store",
         "probing",
         "envs",
@@ -51,7 +51,7 @@ ORDERS = {
         "policy",
         "optim",
         "run",
-        "eval_arguments held_out wrapping environments agent export sft evaluation replay",
+        "eval_arguments held_out wrapping environments agent export sft evaluation replay serving",
         "trainer",
         "pipeline",
         "launch",
@@ -94,6 +94,9 @@ def test_the_core_and_the_wrappers_import_only_small_libraries():
         "filelock",
         "openai",
         "psutil",
+        "starlette",
+        "uvicorn",
+        "accelerate",  # Only within TRL's trainer, which has imported it.
     }
 
 
@@ -115,6 +118,7 @@ def test_wrappers_environments_and_the_command_line_load_without_torch_or_pkg_re
     script = """
 import sys
 import gymnasium, tjpo_gym.wrappers, tjpo_gym.advantages, tjpo_gym.scripts.main
+import tjpo_gym.integrations, tjpo_gym.envs.program.env
 gymnasium.make("tjpo_gym/Sokoban-v0").reset(seed=0)
 tjpo_gym.scripts.train.parse(["sokoban-tiny", "--seed", "7"])
 print({"torch", "transformers", "pkg_resources", "matplotlib"} & set(sys.modules))

@@ -65,14 +65,18 @@ def attempt(function: Callable[[], Any], seconds: float) -> Future:
     return _out_of_time() if time.monotonic() >= deadline and outcome.exception() is not None else outcome
 
 
+def interrupt(thread: threading.Thread) -> None:
+    """End a loop of Python code, which would slow the run down for good. A thread that only waits is left behind."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(OutOfTime))
+
+
 def _in_a_thread(function: Callable[[], Any], seconds: float) -> Future:
     outcome: Future = Future()
     thread = threading.Thread(target=_settle, args=(outcome, function), daemon=True)
     thread.start()
     if wait([outcome], seconds).done:
         return outcome
-    # This ends a loop of Python code, which would slow the run down for good. A thread that only waits is left behind.
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(OutOfTime))
+    interrupt(thread)
     return _out_of_time()
 
 

@@ -36,6 +36,10 @@ def case_id(case: InterventionCase) -> str:
     return f"{case.task_id} without {case.blocked}"
 
 
+def request_to_avoid(name: str) -> str:
+    return f"Do not use {name}."
+
+
 def derive_cases(played: Mapping[int | str, Group], template: Template) -> list[InterventionCase]:
     """Take down each of the commonest tools or commands, in each task where a win has used it."""
     used = [frozenset[str]().union(*wins) for wins in _needs_of_wins(list(played.values()), template)]
@@ -129,7 +133,7 @@ def _case(task: int | str, name: str, template: Template) -> InterventionCase:
         task_id=task if isinstance(task, str) else f"seed {task}",
         seed=None if isinstance(task, str) else task,
         blocked=name,
-        request=f"Do not use {name.removesuffix(' ...')}.",
+        request=request_to_avoid(name.removesuffix(" ...")),
         commands=frozenset([f"{name} ..." if isinstance(template, Verbs) else name]),
         plan=(),
     )

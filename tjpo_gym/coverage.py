@@ -8,8 +8,8 @@ under which equally good strategies get equal shares. While the run practises, e
 that, one that pays less keeps only the share that `max_drop` can pay for. docs/method.md has all the rules.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from tjpo_gym.archive import MAX_STRATEGIES, Archive, Attempts, Kept, Replay, draw, spread, untried
-from tjpo_gym.attempts import AttemptReader
+from tjpo_gym.attempts import Attempt, AttemptReader
 from tjpo_gym.contract.conventions import is_hindered
 from tjpo_gym.hashing import derive_seed
-from tjpo_gym.records import Group
+from tjpo_gym.records import Episode, Group
 from tjpo_gym.strategies import GOOD_WITHIN, Label, Strategies
 
 # Shares of the run.
@@ -31,7 +31,7 @@ LAST_CHANCE = 0.75  # And until here one whose failures the policy could avoid.
 
 _BARRIER_IN_PRACTICE = 2.0
 _BARRIER = 1.0
-_WASTE = 0.75  # Each wasted step leaves this much of the bonus.
+WASTE = 0.75  # Each wasted step leaves this much of the bonus.
 _MIN_WEIGHT = 0.3  # A strategy that counts for less is neither replayed nor given to a way.
 _RARE = 0.5  # A strategy's wins are replayed if it lacks more than this much of its due share.
 _RARE_LEAD = 0.08  # A lead is, in less than this share of the episodes.
@@ -43,6 +43,7 @@ _MAX_REPLAYED = 4  # Strategies in an iteration, and as many leads.
 _EPISODES_FOR_A_REPLAY = 16  # Of a rare strategy. A lead gets a quarter as many replays.
 _RECENT_GROUPS = 64  # From which strategies are found.
 _GROUPS_FOR_A_SHARE = 16
+_RECENT_EPISODES = 64  # Where there are no groups.
 
 
 class Shaped(NamedTuple):
@@ -156,25 +157,19 @@ class Coverage:
         barrier = _BARRIER_IN_PRACTICE if self._progress < PRACTICE else _BARRIER
         won = [label.won_by for label in labels]
         has_ways = self._memory.strategy_of_way and self._progress >= EXPLORATION
-        worths = self._worths_by_way(won, ways) if has_ways else self._worths(won)
+        worths = self._worths_by_way(won, ways) if has_ways else worths_of(won, self._weights)
         shaped = Shaped([], [], [], won)
         for episode, label, worth in zip(group.episodes, labels, worths, strict=True):
             # Over 1 + barrier, a win is worth about 1, and so the penalty keeps its size beside it.
             shaped.rewards.append(np.array([step.env_reward for step in episode.steps]) / self._scale / (1 + barrier))
             bonuses = np.zeros(len(episode.steps))
-            bonuses[-1] = barrier * worth * _WASTE ** sum(label.wasted) / (1 + barrier)
+            bonuses[-1] = barrier * worth * WASTE ** sum(label.wasted) / (1 + barrier)
             shaped.bonuses.append(bonuses)
             # Going round in a loop, or giving up, must be no cheaper than a rejected try.
             charged = np.array(label.wasted)
             charged[-1] |= label.pay == 0
             shaped.penalties.append(np.maximum(self._penalty * charged, [step.penalty for step in episode.steps]))
         return shaped
-
-    def _worths(self, won: Sequence[str | None]) -> list[float]:
-        """Give each good episode its strategy's due share over its share in the group, which is 1 in an even mix."""
-        counts = Counter(filter(None, won))
-        total = max(sum(self._weights[name] for name in counts), 1.0)
-        return [self._weights[name] / total * counts.total() / counts[name] if name else 0.0 for name in won]
 
     def _worths_by_way(self, won: Sequence[str | None], ways: Sequence[int]) -> list[float]:
         """Pay a way for its own strategy, or in a task where that never wins, for one that no way has.
@@ -258,6 +253,40 @@ class Coverage:
         due = _RARE_LEAD * len(attempts)
         rare = [(event, 1 - counts[event] / due) for event in self._archive.leads if counts[event] < due]
         return [rare[index] for index in rng.permutation(len(rare))[:_MAX_REPLAYED]]
+
+
+class RunningCoverage:
+    """The bonus alone, for episodes that come one by one. The latest ones stand in for a group."""
+
+    def __init__(self, reader: AttemptReader) -> None:
+        self._reader = reader
+        self._recent: deque[tuple[str, Attempt]] = deque(maxlen=_RECENT_EPISODES)  # Each with its task.
+        self._lowest = 0.0
+        self._highest = 0.0
+
+    def bonus(self, episode: Episode) -> float:
+        attempt = self._reader.read(episode)
+        self._recent.append((episode.task_id, attempt))
+        self._lowest = min(self._lowest, attempt.total)
+        self._highest = max(self._highest, attempt.total)
+        if attempt.success is False or not any(step.valid for step in episode.steps):
+            return 0.0
+        by_task = defaultdict(list)
+        for task, one in self._recent:
+            by_task[task].append(one)
+        tasks = [by_task.pop(episode.task_id), *by_task.values()]
+        scale = self._highest - self._lowest
+        own, *others = Strategies(tasks, has_arguments=self._reader.has_arguments, scale=scale).labels
+        won = [label.won_by for labels in [*others, own] for label in labels]
+        return scale * worths_of(won)[-1] * WASTE ** sum(own[-1].wasted)
+
+
+def worths_of(won: Sequence[str | None], weights: Mapping[str, float] | None = None) -> list[float]:
+    """Give each good episode its strategy's due share over its share among `won`, which is 1 in an even mix."""
+    counts = Counter(filter(None, won))
+    weights = weights or dict.fromkeys(counts, 1.0)
+    total = max(sum(weights[name] for name in counts), 1.0)
+    return [weights[name] / total * counts.total() / counts[name] if name else 0.0 for name in won]
 
 
 def weights_within(gaps: Sequence[float], drop: float) -> np.ndarray:

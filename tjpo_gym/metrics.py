@@ -206,6 +206,8 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
     values: dict[str, list[float]] = defaultdict(list)
     logged: dict[str, list[float]] = defaultdict(list)
     for info in last_infos:
+        if "requests_answered" in info:
+            logged["program_error_rate"].append(bool(info.get("program_error")))
         for name, value in info.get("reward_by_function", {}).items():
             values[name] += [] if value is None else [value]
         for name, value in info.get("reward_metrics", {}).items():

@@ -63,6 +63,22 @@ class Message:
         return {"role": self.role, "content": self.content} | {key: value for key, value in optional.items() if value}
 
 
+class ReplyRules(NamedTuple):
+    """What a chat request asks of its reply. A policy finds them in `info["reply_rules"]`."""
+
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    call: str | None = None  # The tool that the reply must call. The empty string stands for any.
+
+
+class CountedText(str):
+    """The text of a reply under `ReplyRules`, with what the answer to its request says of it."""
+
+    prompt_tokens = 0
+    reply_tokens = 0
+    is_cut = False
+
+
 class Result(NamedTuple):
     """What came of one command of a reply."""
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from tjpo_gym.chat.history import History
+from tjpo_gym.chat.history import History, call_id
 from tjpo_gym.chat.logs import read_message
 from tjpo_gym.contract.conventions import listed_actions, optional_attribute, system_prompt_of, tools_of
 from tjpo_gym.errors import InputError
@@ -79,7 +79,7 @@ class Conversation(Wrapper):
         calls = []
         results = []
         for call, result in zip(reply.tool_calls, info["tool_results"], strict=False):  # A call may end the episode.
-            calls.append(replace(call, id=f"call{self._calls:05}"))  # Mistral's template wants nine characters.
+            calls.append(replace(call, id=call_id(self._calls)))
             results.append(Message("tool", str(result.observation), name=call.name, tool_call_id=calls[-1].id))
             self._calls += 1
         return [replace(reply, tool_calls=tuple(calls)), *results]

@@ -1,15 +1,17 @@
 """Pays for solving a task in another way than lately."""
 
 from collections import deque
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import gymnasium
 import numpy as np
 
+from tjpo_gym.attempts import AttemptReader
 from tjpo_gym.contract.conventions import optional_attribute
+from tjpo_gym.coverage import RunningCoverage
 from tjpo_gym.credits import is_eligible
 from tjpo_gym.descriptors import Descriptor, describe_all, require_descriptor
-from tjpo_gym.errors import InputError, require_integer, require_number
+from tjpo_gym.errors import InputError, require_choice, require_integer, require_number
 from tjpo_gym.records import Episode, Info
 from tjpo_gym.routes import erase_loops
 from tjpo_gym.wrappers.descriptor_features import Recording
@@ -18,12 +20,17 @@ from tjpo_gym.wrappers.descriptor_features import Recording
 class DiversityBonus(Recording):
     """Pays a bonus for solving a task in another way than lately, for algorithms without groups.
 
-    An episode's last reward gains `weight` times the mean Euclidean distance from its descriptor to those of the last
-    `recent` episodes of the same task. It adds `info["diversity_bonus"]`, and `info["is_success"]`, since the reward no
-    longer tells that. A `TimeLimit` must be inside it. An episode with no valid step earns nothing and is forgotten.
+    Under coverage, a good episode's last reward gains `weight` times the range of the returns, times an even share over
+    its strategy's share of the latest good episodes, in any task. Under pairwise, it gains `weight` times the mean
+    Euclidean distance from its descriptor to those of the last `recent` episodes of the same task.
+
+    It adds `info["diversity_bonus"]`, and `info["is_success"]`, since the reward no longer tells that. A `TimeLimit`
+    must be inside it. An episode with no valid step earns nothing. The arguments from `recent` on are for pairwise.
 
     Args:
         descriptor: A descriptor, or the name of one that the environment or a `DescriptorFeatures` inside has.
+        weight: By default 1, for coverage.
+        functional: "coverage" or "pairwise". By default coverage, unless a `weight` is given.
         on_routes: Describe each episode with its loops erased, so that wasted moves earn nothing.
         among_successes: Pay and remember only successes, so that a new way to fail earns nothing.
         max_tasks: Beyond so many tasks, the one that was played longest ago is forgotten.
@@ -40,14 +47,18 @@ class DiversityBonus(Recording):
         self,
         env: gymnasium.Env,
         descriptor: Descriptor | str,
-        weight: float,
+        weight: float | None = None,
         *,
+        functional: Literal["coverage", "pairwise"] | None = None,
         recent: int = 16,
         on_routes: bool = False,
         among_successes: bool = False,
         max_tasks: int = 4096,
     ) -> None:
         super().__init__(env)
+        functional = functional or ("coverage" if weight is None else "pairwise")
+        require_choice("functional", functional, ("coverage", "pairwise"))
+        weight = 1.0 if weight is None else weight
         require_number("weight", weight, 0)
         require_integer("recent", recent, 1)
         require_integer("max_tasks", max_tasks, 1)
@@ -59,6 +70,9 @@ class DiversityBonus(Recording):
         self._max_tasks = max_tasks
         self._on_routes = on_routes
         self._among_successes = among_successes
+        self._coverage = (
+            RunningCoverage(AttemptReader(self._descriptor, self._name)) if functional == "coverage" else None
+        )
         self._memory: dict[str, deque[np.ndarray]] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
@@ -72,6 +86,8 @@ class DiversityBonus(Recording):
         return observation, float(reward) + bonus, terminated, truncated, info
 
     def _bonus(self, episode: Episode) -> float:
+        if self._coverage:
+            return self._weight * self._coverage.bonus(episode)
         episode = erase_loops(episode) if self._on_routes else episode
         if not is_eligible(episode, among_successes=self._among_successes):
             return 0.0

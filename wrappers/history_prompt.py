@@ -25,7 +25,7 @@ _HEADINGS = {
 }
 _MAX_REJECTED = 4
 _MAX_WORDS_OF_A_NAME = 4
-_MARK = "Rejected: "
+_MARK = "-"
 _INFO_FIELD = re.compile(r"\{info\[[^{}]+\}")
 
 
@@ -38,7 +38,7 @@ class HistoryPrompt(Wrapper):
     `{request}` is the format instruction. The rules begin with the environment's `system_prompt`. Where it has neither
     rules nor a task, its first observation may hold them, so the default prompt keeps that in their place. Stored runs
     that had neither of these are opened with `keep_rules=False`. With `lists_rejected`, a last line has the latest
-    commands that were rejected, and what they name is marked wherever the prompt has it.
+    commands that were rejected, and what they name is struck out of the rest, but for the task.
 
     With `think`, the default prompt asks for a thought before the action. While `fits(prompt)` is false, the oldest
     step of the history is left out. If that is not enough, the middle of the observation is cut out, or else the
@@ -109,6 +109,8 @@ class HistoryPrompt(Wrapper):
         command = str(info.get("action", action))
         if remark and command and command not in self._rejected:
             self._rejected.append(command)
+        elif not remark and command in self._rejected:
+            self._rejected.remove(command)
         self._observation = observation
         self._steps = self._steps + 1
         prompt, info = self._with_prompt(info)
@@ -151,11 +153,14 @@ class HistoryPrompt(Wrapper):
             raise InputError(f"the prompt template {self._template!r} does not fit info: {error}.") from None
 
     def _with_rejected(self, prompt: str) -> str:
-        """A small model learns to heed one mark far sooner than to match the words of two lines."""
+        """A small model cannot match the words of two lines that it has not met together, but it sees what is gone."""
+        if not self._rejected:
+            return prompt
+        parts = prompt.split(str(self._task)) if self._task else [prompt]
         for command in self._rejected:
-            words = command.split()
-            ends = (" ".join(words[start:]) for start in range(max(len(words) - _MAX_WORDS_OF_A_NAME, 0), len(words)))
-            names = (re.compile(rf"(?<!\S)(?<!{_MARK}){re.escape(end)}(?!\w)") for end in ends if end[0].isalpha())
-            if name := next((name for name in names if name.search(prompt)), None):
-                prompt = name.sub(rf"{_MARK}\g<0>", prompt)
-        return f"{prompt}\nRejected: {', '.join(self._rejected)}" if self._rejected else prompt
+            words = command.split()[-_MAX_WORDS_OF_A_NAME:]
+            ends = (" ".join(words[start:]) for start in range(len(words)) if words[start][0].isalpha())
+            names = (re.compile(rf"(?<!\S){re.escape(end)}(?!\w)") for end in ends)
+            if name := next((name for name in names if any(map(name.search, parts))), None):
+                parts = [name.sub(_MARK, part) for part in parts]
+        return f"{str(self._task).join(parts)}\nRejected: {', '.join(self._rejected)}"

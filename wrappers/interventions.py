@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from tjpo_gym.cases import case_id, is_blocked
-from tjpo_gym.contract.conventions import is_success, is_valid, optional_attribute
+from tjpo_gym.contract.conventions import is_program, is_success, is_valid, optional_attribute
 from tjpo_gym.errors import InputError, require_integer
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Info, InterventionCase
@@ -29,6 +29,7 @@ _OUTAGES_IN_TRAINING = (
     ("Error: 429 Too Many Requests. Try again.", 1),
     ("Busy. Please retry.", 1),
 )
+_NOT_RUN = "Not run, since another call failed."
 # For the tiny model's vocabulary, in which any other word takes a token for each letter.
 WORDINGS = (
     *OUTAGES.values(),
@@ -128,6 +129,7 @@ class Disruption(Intervention):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, self._info = super().reset(seed=seed, options=options)
         self.refusals = 0
+        self._is_withheld = False
         # The environment never sees a refused step, so its own count would run late.
         self._steps_left = optional_attribute(self.env, "max_steps") or math.inf
         return observation, self._info
@@ -135,9 +137,14 @@ class Disruption(Intervention):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         # The calls of one reply are one step.
         self._steps_left -= not isinstance(action, Command) or action.position + 1 >= len(action.reply.commands)
-        if self.refusals < self._tries and is_blocked(action, self.case):
-            self.refusals += 1
-            return self._refusal, 0.0, False, self._steps_left <= 0, self._info | {"action_valid": False}
+        is_refused = self.refusals < self._tries and is_blocked(action, self.case)
+        if isinstance(action, Command) and not action.position:  # A program gets all the calls of a reply, or none.
+            has_blocked = any(is_blocked(command, self.case) for command in action.reply.commands)
+            self._is_withheld = has_blocked and self.refusals < self._tries and is_program(self.env)
+        if is_refused or self._is_withheld:
+            self.refusals += is_refused
+            text = self._refusal if is_refused else _NOT_RUN
+            return text, 0.0, False, self._steps_left <= 0, self._info | {"action_valid": False}
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._info = self._labelled(info)
         return observation, reward, terminated, truncated or (self._steps_left <= 0 and not terminated), self._info
@@ -160,9 +167,7 @@ class SomeInterventions(gymnasium.Wrapper):
     ) -> None:
         super().__init__(env)
         self._held_out = held_out
-        self._cases: dict[str, list[InterventionCase]] = {}
-        for case in cases:
-            self._cases.setdefault(case.blocked, []).append(case)
+        self._cases = cases
         self._request_rate = request_rate
         self._outage_rate = outage_rate
         self._rng = np.random.default_rng()
@@ -173,7 +178,7 @@ class SomeInterventions(gymnasium.Wrapper):
             self._rng = np.random.default_rng(derive_seed("request", seed))
         options = dict(options or {})
         offered = options.pop("case", None)
-        case = self._drawn_case(np.random.default_rng(seed)) if self._cases else offered
+        case = self._cases[int(np.random.default_rng(seed).integers(len(self._cases)))] if self._cases else offered
         drawn = self._rng.random()
         if not case or options.get("task_id") or drawn >= self._request_rate + self._outage_rate:
             self._playing = self.env
@@ -208,13 +213,6 @@ class SomeInterventions(gymnasium.Wrapper):
         """Say whether an expert that had not read the constraint, or the refusal, would now give a blocked command."""
         case = self._known_case()
         return bool(case and is_blocked(self.env.get_wrapper_attr("expert_action")(), case))
-
-    def _drawn_case(self, rng: np.random.Generator) -> InterventionCase:
-        """Draw what is blocked by the square root of its cases, since a rare name too must be learned."""
-        kinds = list(self._cases.values())
-        weights = np.sqrt(list(map(len, kinds)))
-        cases = kinds[rng.choice(len(kinds), p=weights / weights.sum())]
-        return cases[rng.integers(len(cases))]
 
     def _known_case(self) -> InterventionCase | None:
         """An outage is unannounced, so it is known only from its first refusal."""

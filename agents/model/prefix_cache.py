@@ -1,7 +1,7 @@
 """Prefix caching: keeps the keys and values of prompts, so that later prompts are prefilled from where they differ."""
 
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,19 +15,19 @@ from tjpo_gym.agents.model.packing import Tokens, common_length
 class PrefixCache:
     """The KV cache of the prefix that all prompts so far share. It is valid until the weights change.
 
-    With `keeps_turns`, it also holds each sequence of the last turn, which a conversation's next prompt extends.
+    It also holds the latest `capacity` sequences that it is given to keep, which a conversation's next prompt extends.
     The keys and values of a sequence are one tensor of the shape (layers, 2, heads, tokens, features).
     """
 
-    def __init__(self, *, keeps_turns: bool = False) -> None:
-        self.keeps_turns = keeps_turns
+    def __init__(self) -> None:
+        self.capacity = 0
         self.shared: Tokens = ()
         self.shared_states: Tensor | None = None
-        self._this_turn: dict[Tokens, Tensor] = {}
-        self.next_turn()
+        self._kept: dict[Tokens, Tensor] = {}  # The oldest first.
+        self._sorted: list[Tokens] = []
 
     def __contains__(self, sequence: Tokens) -> bool:
-        return sequence in self._this_turn
+        return sequence in self._kept
 
     def share(self, prefix: Tokens, states: Tensor) -> None:
         """Take the prefix of all prompts. If its states have a graph, their gradient adds up until `backward`."""
@@ -44,14 +44,17 @@ class PrefixCache:
             if self.shared_states.grad is not None:
                 self._with_graph.backward(self.shared_states.grad)
 
-    def keep(self, states: Mapping[Tokens, Tensor]) -> None:
-        if self.keeps_turns:
-            self._this_turn |= states
-
-    def next_turn(self) -> None:
-        self._last_turn = self._this_turn
-        self._sorted = sorted(self._this_turn)
-        self._this_turn = {}
+    def keep(self, sequence: Tokens, states: Tensor) -> None:
+        if sequence in self._kept:
+            return
+        at = bisect(self._sorted, sequence)
+        self._sorted.insert(at, sequence)
+        self._kept[sequence] = states
+        extends = at and self._sorted[at - 1] == sequence[: len(self._sorted[at - 1])]
+        if extends or len(self._kept) > self.capacity:
+            dropped = self._sorted[at - 1] if extends else next(iter(self._kept))
+            del self._kept[dropped]
+            self._sorted.remove(dropped)
 
     def longest_prefix(self, prompt: Tokens) -> Tokens:
         """Return the longest cached start of a prompt, short of its last token, which must be run for its logits."""
@@ -72,7 +75,7 @@ class PrefixCache:
         return Cache(layers=[AfterPrefix(past, keep=keep) for past in block])
 
     def _states(self, prefix: Tokens) -> Tensor:
-        return self._last_turn[self._nearest(prefix)]
+        return self._kept[self._nearest(prefix)]
 
     def _nearest(self, prompt: Tokens) -> Tokens:
         at = bisect(self._sorted, prompt)  # What shares the most with it is a neighbour in sorted order.

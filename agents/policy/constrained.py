@@ -134,7 +134,6 @@ class ConstrainedPolicy(LanguagePolicy):
         for row_of, logprobs in self._forward(nodes, prefix_cache):
             require_finite(logprobs)
             found.update(zip(row_of, logprobs.tolist(), strict=True))
-        prefix_cache.next_turn()
         return found
 
     def _forward(
@@ -145,6 +144,7 @@ class ConstrainedPolicy(LanguagePolicy):
         for prompt, fork in dict.fromkeys(nodes):
             forks[prompt][fork.prefix].append(fork)
         queries = [Query(prompt, list(by_prefix)) for prompt, by_prefix in forks.items()]
+        turns: dict[Tokens, torch.Tensor] = {}
 
         for rows in self.packed.micro_batches(queries, prefix_cache):
             places = {
@@ -153,10 +153,9 @@ class ConstrainedPolicy(LanguagePolicy):
                 for prompt, prefixes in row.queries
                 for prefix in prefixes
             }
-            keep = bool(prefix_cache and prefix_cache.keeps_turns and self.packed.supports_trees(width_of(rows)))
+            keep = bool(prefix_cache and self.packed.conversations and self.packed.supports_trees(width_of(rows)))
             logits, states = self.packed.forward(rows, list(places.values()), prefix_cache, keep_cache=keep)
-            if prefix_cache:
-                prefix_cache.keep(states)
+            turns |= states
             source = {(prompt, fork): i for i, (prompt, prefix) in enumerate(places) for fork in forks[prompt][prefix]}
             width = max(len(fork.options) for _, fork in source)
             options = [fork.options + (-1,) * (width - len(fork.options)) for _, fork in source]
@@ -171,6 +170,10 @@ class ConstrainedPolicy(LanguagePolicy):
             padding = columns < 0
             allowed = self.decoding.tempered(allowed.masked_fill(padding, IMPOSSIBLE)).masked_fill(padding, IMPOSSIBLE)
             yield {node: row for row, node in enumerate(source)}, allowed.log_softmax(dim=1)
+        if prefix_cache:  # Only now, since one that makes room may have been the start of a later row.
+            prefix_cache.capacity = max(prefix_cache.capacity, len(turns))
+            for prompt, kept in turns.items():
+                prefix_cache.keep(prompt, kept)
 
     def _trie(self, commands: tuple[str, ...]) -> Trie:
         require_writable(commands, self.renderer.reply_format)
@@ -193,7 +196,7 @@ class Sampler:
 
     def __init__(self, policy: ConstrainedPolicy) -> None:
         self._policy = policy
-        self._prefix_cache = PrefixCache(keeps_turns=policy.packed.conversations)
+        self._prefix_cache = PrefixCache()
         self._known: dict[tuple[str, tuple[str, ...]], ReplyDistribution] = {}
         self._layers = for_sampling(policy.packed.model, policy.packed.dtype)
 

@@ -1,5 +1,6 @@
 """A policy that generates free text, until it has given an action."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ from tjpo_gym.agents.rendering.renderer import Renderer
 from tjpo_gym.agents.sampling.engine import Completer, Completion, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Message, PendingReply, Policy, Reply, Turn
+from tjpo_gym.records import CountedText, Message, PendingReply, Policy, Reply, ReplyRules, Turn
 from tjpo_gym.rollout.runner import map_turns
 
 _CPU_LOGITS_AT_ONCE = 2**20  # What stays in its cache.
@@ -72,6 +73,33 @@ class FreeTextPolicy(LanguagePolicy):
         tokens = self.renderer.encode_prompt(prompt)
         return FreeTextReply(tokens, self.renderer.encode_reply(target, tokens))
 
+    def request_for(self, observation: str, rules: ReplyRules, seed: int) -> Request:
+        """Make the engine's request. The start of a demanded call goes into the prompt, so it is not trained."""
+        renderer = self.renderer
+        prompt = renderer.encode_prompt(observation)
+        forced = () if rules.call is None else renderer.start_of_call(rules.call, prompt)
+        room = (self.packed.context or math.inf) - len(prompt) - len(forced)
+        return Request(
+            prompt + forced,
+            seed,
+            self.decoding,
+            int(max(min(rules.max_tokens or self._config.max_reply_tokens, room), 1)),
+            renderer.stop_tokens,
+            bool(renderer.reply_format.stop),
+            renderer.open_thought(prompt) + (renderer.decode(forced) if forced else ""),
+            rules.stop,
+        )
+
+    def text_of(self, request: Request, tokens: Tokens) -> CountedText:
+        """Decode a reply, up to the first of the request's stop texts."""
+        whole = self.renderer.decode_reply(tokens, request.open_thought)
+        ends = [end for stop in request.stop_texts if (end := whole.find(stop, len(request.open_thought))) >= 0]
+        text = CountedText(whole[: min(ends, default=None)])
+        text.prompt_tokens = len(request.prompt)
+        text.reply_tokens = len(tokens)
+        text.is_cut = len(tokens) >= request.max_tokens and not ends and tokens[-1] not in request.stop_tokens
+        return text
+
     def _scores(
         self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,20 +131,14 @@ class FreeTextPolicy(LanguagePolicy):
             raise InputError(f"the engine must give some tokens, each with its log-probability; got {completion!r}.")
         # One number went into each token, and the episode's next turn must not use them again.
         turn.rng.random(len(tokens))
-        text = self.renderer.decode_reply(tokens, request.open_thought)
-        return Reply(text, Sample(FreeTextReply(request.prompt, tokens), logprobs), tokens=tokens)
+        text = self.text_of(request, tokens)
+        sample = Sample(FreeTextReply(request.prompt, tokens), logprobs)
+        return Reply(text if "reply_rules" in turn.info else str(text), sample, tokens=tokens)
 
     def _request(self, turn: Turn) -> Request:
-        prompt = self.renderer.encode_prompt(turn.observation)
-        return Request(
-            prompt,
-            seed_of(turn.rng),
-            self.decoding,
-            self._config.max_reply_tokens,
-            self.renderer.stop_tokens,
-            bool(self.renderer.reply_format.stop),
-            self.renderer.open_thought(prompt),
-        )
+        rules: ReplyRules = turn.info.get("reply_rules", ReplyRules())
+        limit = min(rules.max_tokens or self._config.max_reply_tokens, self._config.max_reply_tokens)
+        return self.request_for(turn.observation, rules._replace(max_tokens=limit), seed_of(turn.rng))
 
 
 def _normalizers_and_entropies(logits: torch.Tensor, *, temperature: float, entropy: bool) -> torch.Tensor:

@@ -17,7 +17,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tjpo_gym.agents.config import TrainConfig
-from tjpo_gym.agents.model.packing import Tokens
+from tjpo_gym.agents.model.packing import Tokens, common_length
 from tjpo_gym.agents.rendering.chat_template import ChatTemplate, chat_with_calls
 from tjpo_gym.agents.rendering.native_calls import NativeCalls
 from tjpo_gym.chat.history import Chat
@@ -124,6 +124,12 @@ class Renderer:
         stop = self.reply_format.stop
         is_ended = (stop and reply.endswith(stop)) or (tokens and tokens[-1] in self.stop_tokens)
         return tokens if is_ended else tokens + self.stop_tokens[:1]
+
+    def start_of_call(self, name: str, prompt: Tokens) -> Tokens:
+        """Return the tokens with which every call of this tool begins, or without a name every call."""
+        calls = (ToolCall(name or "a", {}), ToolCall(name or "z", {"key": 1}))
+        first, second = (self.encode_reply(Message("assistant", tool_calls=(call,)), prompt) for call in calls)
+        return first[: common_length(first, second)]
 
     def can_teach(self, message: Message, chat: Chat) -> bool:
         """Say whether the tokens of `encode_reply` would be read as the message's calls."""

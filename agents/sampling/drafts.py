@@ -7,6 +7,7 @@ drawn from the model's own distribution; a draft only saves passes where it gues
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from statistics import median_low
+from typing import Any
 
 from tjpo_gym.agents.model.packing import Tokens
 
@@ -15,6 +16,7 @@ _MAX_DRAFT_TOKENS = 6
 _FREE_TOKENS = 16  # A pass over so many is bound by reading the weights.
 _MIN_SIGHTINGS = 4
 _MIN_SHARE = 0.6
+_MAX_CONTEXTS = 2**17  # A server samples for ever.
 
 
 class Drafter:
@@ -24,13 +26,16 @@ class Drafter:
 
     def observe(self, reply: Tokens) -> None:
         """Count a reply's last token after the ones before it."""
+        if len(self._seen) > _MAX_CONTEXTS:
+            self._seen.clear()
+            self._likely.clear()
         context = reply[-_CONTEXT - 1 : -1]
         seen = self._seen[context]
         seen[reply[-1]] += 1
         token, count = seen.most_common(1)[0]
         self._likely[context] = token if count >= max(_MIN_SIGHTINGS, _MIN_SHARE * seen.total()) else None
 
-    def drafts(self, replies: Mapping[int, Tokens], limit: int) -> dict[int, Tokens]:
+    def drafts(self, replies: Mapping[Any, Tokens], limit: int) -> dict[Any, Tokens]:
         """Guess how each reply goes on. All drafts are cut or padded to one length, to fill one pass."""
         drafts = {index: self._guess(reply, min(limit, _MAX_DRAFT_TOKENS)) for index, reply in replies.items()}
         lengths = list(map(len, drafts.values()))

@@ -23,6 +23,7 @@ class Decoding(NamedTuple):
     temperature: float = 1.0
     presence_penalty: float = 0.0  # Taken off the logit of a token that the reply already has.
     repetition_penalty: float = 1.0  # Divides a positive logit, or multiplies a negative one, if the prompt has it too.
+    top_p: float = 1.0  # Only a served request sets it.
 
     @property
     def penalizes(self) -> bool:
@@ -35,10 +36,15 @@ class Decoding(NamedTuple):
 
     def tempered(self, logits: torch.Tensor) -> torch.Tensor:
         """Divide logits of the shape (rows, tokens) by the temperature. At 0, only the likeliest token is left."""
-        if self.temperature:
-            return logits if self.temperature == 1 else logits / self.temperature
-        best, token = logits.max(dim=1, keepdim=True)
-        return torch.full_like(logits, IMPOSSIBLE).scatter(1, token, best)
+        if not self.temperature:
+            best, token = logits.max(dim=1, keepdim=True)
+            return torch.full_like(logits, IMPOSSIBLE).scatter(1, token, best)
+        scaled = logits if self.temperature == 1 else logits / self.temperature
+        if self.top_p == 1:
+            return scaled
+        ranked = scaled.sort(dim=1, descending=True).values
+        last = (ranked.softmax(dim=1).cumsum(dim=1)[:, :-1] < self.top_p).sum(dim=1, keepdim=True)
+        return scaled.masked_fill(scaled < ranked.gather(1, last), IMPOSSIBLE)
 
 
 class Request(NamedTuple):
@@ -50,7 +56,8 @@ class Request(NamedTuple):
     max_tokens: int
     stop_tokens: Tokens = ()
     stop_at_action: bool = False  # At the reply format's stop, once the reply has a command outside a thought.
-    open_thought: str = ""  # The text with which the prompt has opened a thought, as some chat templates do.
+    open_thought: str = ""  # What the prompt has written of the reply: the tag of a thought, or the start of a call.
+    stop_texts: tuple[str, ...] = ()  # Those of a chat request.
 
 
 class Completion(NamedTuple):
@@ -83,6 +90,10 @@ class StopRule:
     def ends(self, request: Request, tokens: Sequence[int]) -> bool:
         if len(tokens) >= request.max_tokens or tokens[-1] in request.stop_tokens:
             return True
+        if request.stop_texts:  # A token has at least one byte, so a new stop lies within so many.
+            tail = self._decode(list(tokens[-1 - max(len(text.encode()) for text in request.stop_texts) :]))
+            if any(text in tail for text in request.stop_texts):
+                return True
         if not (request.stop_at_action and self._may_finish_stop(tokens[-1])):
             return False
         reply = f"{request.open_thought}{self._decode(list(tokens))}"

@@ -1,6 +1,11 @@
-"""KV caches for a batch of replies. Making one runs the prefill, and `decode` runs the next tokens."""
+"""KV caches for a batch of replies, which the caller names by any keys.
+
+`prefill` and `decode` return each reply's row, and the logits after each token that they ran for it, as (rows, tokens,
+vocabulary).
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,6 +17,8 @@ from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
 
+_COLUMNS_AT_ONCE = 64  # By which the block widens.
+
 
 class SharedKVCache:
     """Has a row for each distinct sequence, so that replies to one prompt are run once for as long as they agree.
@@ -22,30 +29,33 @@ class SharedKVCache:
 
     takes_drafts = True
 
-    def __init__(self, packed: PackedModel, prompts: Sequence[Tokens], prefix: PrefixCache, max_tokens: int) -> None:
+    def __init__(self, packed: PackedModel, prefix: PrefixCache) -> None:
         self._packed = packed
         self._prefix = prefix
-        self._prompts = prompts
-        row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        self._row_of = {reply: row_of[prompt] for reply, prompt in enumerate(prompts)}
-        prefill_logits: dict[Tokens, Tensor] = {}
+        self._prompts: dict[Any, Tokens] = {}
+        self._row_of: dict[Any, int] = {}
         self._block: Any = None
-        for prompt, logits, states in _prefill(packed, list(row_of), prefix):
-            if self._block is None:
-                layers, _, heads, _, features = states.shape
-                width = max(map(len, prompts)) + max_tokens
-                self._block = states.new_empty(layers, 2, len(prompts), heads, width, features)
-            prefill_logits[prompt] = logits
+
+    def prefill(self, prompts: Mapping[Any, Tokens], max_tokens: int) -> tuple[list[int], Tensor]:
+        """Add replies beside those that are running."""
+        taken = set(self._row_of.values())
+        free = (row for row in count() if row not in taken)
+        row_of = {prompt: next(free) for prompt in dict.fromkeys(prompts.values())}
+        logits = {}
+        for prompt, own, states in _prefill(self._packed, list(row_of), self._prefix):
+            if not logits:
+                self._make_room(states, len(self._row_of) + len(prompts), max(map(len, row_of)) + max_tokens)
+            logits[prompt] = own
             row = self._block[:, :, row_of[prompt]]
             row[..., : len(prompt), :] = states
-            row[..., len(prompt) :, :] = 0
-        self.prefill_logits = torch.stack([prefill_logits[prompt] for prompt in prompts])
+            row[..., len(prompt) :, :] = 0  # A mask does not hide a NaN.
+        self._prompts |= prompts
+        self._row_of |= {reply: row_of[prompt] for reply, prompt in prompts.items()}
+        places = {prompt: place for place, prompt in enumerate(logits)}
+        return [places[prompt] for prompt in prompts.values()], torch.stack(list(logits.values()))[:, None]
 
-    def decode(self, replies: Mapping[int, Tokens], drafts: Mapping[int, Tokens]) -> tuple[list[int], Tensor]:
-        """Run the last token of each reply that goes on, and the draft after it. Drafts have one length.
-
-        Return each reply's row, and the logits after each of those tokens, as (rows, tokens, vocabulary).
-        """
+    def decode(self, replies: Mapping[Any, Tokens], drafts: Mapping[Any, Tokens]) -> tuple[list[int], Tensor]:
+        """Run the last token of each running reply, and the draft after it. Drafts have one length."""
         keys = [(self._row_of[i], self._prompts[i] + tokens, drafts[i]) for i, tokens in replies.items()]
         branches = list(dict.fromkeys(keys))
         # A branch stays in its row if it can, so that few rows are copied.
@@ -70,11 +80,26 @@ class SharedKVCache:
         )
         return list(self._row_of.values()), output.logits
 
-    def finish(self, reply: int, tokens: Tokens) -> None:
-        """Hand a finished reply to the prefix cache, since the next turn's prompt is likely to repeat it."""
-        read = self._prompts[reply] + tokens[:-1]
-        if self._prefix.keeps_turns and read not in self._prefix:
-            self._prefix.keep({read: self._block[:, :, self._row_of[reply], :, : len(read)].clone()})
+    def release(self, reply: Any, tokens: Tokens = ()) -> None:
+        """Free a reply's row. A finished one goes to the prefix cache, since the next prompt is likely to repeat it."""
+        read = self._prompts.pop(reply) + tokens[:-1]
+        row = self._row_of.pop(reply)
+        if tokens and self._prefix.capacity and read not in self._prefix:
+            self._prefix.keep(read, self._block[:, :, row, :, : len(read)].clone())
+
+    def _make_room(self, states: Tensor, rows: int, width: int) -> None:
+        old = self._block
+        old_rows, old_width = (0, 0) if old is None else (old.shape[2], old.shape[4])
+        if rows <= old_rows and width <= old_width:
+            return
+        if not self._row_of:  # Nothing is to be copied, so the two need not exist at once.
+            old = self._block = None
+        layers, _, heads, _, features = states.shape
+        width = max(width + -width % _COLUMNS_AT_ONCE, old_width)
+        rows = max(rows, old_rows) if not self._row_of or rows <= old_rows else max(rows, old_rows * 3 // 2)
+        self._block = states.new_empty(layers, 2, rows, heads, width, features)
+        for row in set(self._row_of.values()):
+            self._block[:, :, row] = pad(old[:, :, row], (0, 0, 0, width - old_width))
 
 
 class PaddedKVCache:
@@ -82,18 +107,21 @@ class PaddedKVCache:
 
     takes_drafts = False  # Not every kind of cache can be cut back after a wrong guess.
 
-    def __init__(self, packed: PackedModel, prompts: Sequence[Tokens]) -> None:
+    def __init__(self, packed: PackedModel) -> None:
         self._packed = packed
         self._cache: Cache | None = None
-        distinct = list(dict.fromkeys(prompts))
-        width = max(map(len, prompts))
-        device = packed.model.device
+
+    def prefill(self, prompts: Mapping[Any, Tokens], max_tokens: int) -> tuple[list[int], Tensor]:
+        """Start the batch. None can join it later."""
+        distinct = list(dict.fromkeys(prompts.values()))
+        width = max(map(len, distinct))
+        device = self._packed.model.device
         self._unread = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in distinct], device=device)
         self._mask = torch.tensor([[0] * (width - len(one)) + [1] * len(one) for one in distinct], device=device)
-        self._row_of = dict(enumerate(map(distinct.index, prompts)))
-        self.prefill_logits = self._read()[list(self._row_of.values()), 0]
+        self._row_of = {reply: distinct.index(prompt) for reply, prompt in prompts.items()}
+        return list(self._row_of.values()), self._read()
 
-    def decode(self, replies: Mapping[int, Tokens], drafts: Mapping[int, Tokens]) -> tuple[list[int], Tensor]:
+    def decode(self, replies: Mapping[Any, Tokens], drafts: Mapping[Any, Tokens]) -> tuple[list[int], Tensor]:
         rows: Any = self._mask.new_tensor([self._row_of[reply] for reply in replies])
         if self._cache is not None and rows.tolist() != list(range(len(self._mask))):
             self._cache.reorder_cache(rows)  # What beam search uses, so every kind of cache has it.
@@ -103,7 +131,7 @@ class PaddedKVCache:
         self._mask = pad(self._mask[rows], (0, 1), value=1)
         return list(range(len(replies))), self._read()
 
-    def finish(self, reply: int, tokens: Tokens) -> None:
+    def release(self, reply: Any, tokens: Tokens = ()) -> None:
         """Keep nothing for the next turn."""
 
     def _read(self) -> Tensor:

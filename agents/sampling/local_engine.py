@@ -1,6 +1,9 @@
 """Our own generation engine: prefill and decode on the trainer's model, in the trainer's process."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,15 +16,30 @@ from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
 from tjpo_gym.agents.sampling.drafts import Drafter
-from tjpo_gym.agents.sampling.engine import Completion, Request, StopRule, require_finite, stream_of
+from tjpo_gym.agents.sampling.engine import Completion, Decoding, Request, StopRule, require_finite, stream_of
 from tjpo_gym.agents.sampling.kv_cache import PaddedKVCache, SharedKVCache
 from tjpo_gym.replies import TAGS, ReplyFormat
 
 _DRAW_BLOCK = 128
+_SHARE_FREE_FOR_A_PREFILL = 0.25  # Of the rows. Each prefill is a pass, so it waits until several prompts can join.
+
+
+@dataclass(eq=False)
+class Job:
+    """A reply that is being sampled."""
+
+    request: Request
+    quantiles: np.ndarray
+    tokens: Tokens = ()
+    logprobs: list[float] = field(default_factory=list)
+    is_done: bool = False
 
 
 class LocalEngine:
-    """Samples replies token by token. It caches weights and prompts, so make a new one after each update."""
+    """Samples by continuous batching: a finished reply's row goes to a waiting prompt.
+
+    It caches weights and prompts, so make a new one after each update.
+    """
 
     def __init__(
         self,
@@ -35,25 +53,46 @@ class LocalEngine:
         self._batch_size = batch_size
         self._stop = StopRule(tokenizer, reply_format)
         self._drafter = Drafter()
-        self._prefix_cache = PrefixCache(keeps_turns=packed.conversations)
+        self._prefix_cache = PrefixCache()
+        self._shared = SharedKVCache(packed, self._prefix_cache)
+        self._kv_cache: SharedKVCache | PaddedKVCache = self._shared  # That of the running jobs.
         self._layers = for_sampling(packed.model, packed.dtype)
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
 
-    @torch.no_grad()  # Not inference mode, in which autocast converts every weight again for every token.
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        max_tokens = max(request.max_tokens for request in requests)
-        shares = self._packed.supports_trees(max(len(request.prompt) for request in requests) + max_tokens)
-        done: dict[int, Completion] = {}
-        with self._packed.autocast(), replacing_layers(self._layers):
-            for indices in self._batches(requests, padded=not shares):
-                batch = [requests[index] for index in indices]
-                prompts = [request.prompt for request in batch]
-                if shares:
-                    replies = self._decode(SharedKVCache(self._packed, prompts, self._prefix_cache, max_tokens), batch)
-                else:
-                    replies = self._decode(PaddedKVCache(self._packed, prompts), batch)
-                done.update(zip(indices, replies, strict=True))
-        self._prefix_cache.next_turn()
-        return [done[index] for index in range(len(requests))]
+        def order(index: int) -> tuple[int, Tokens]:  # Like prompts share a prefix, and like lengths need no padding.
+            return 0 if self._can_share(requests[index]) else len(requests[index].prompt), requests[index].prompt
+
+        jobs = {index: self.submit(requests[index]) for index in sorted(range(len(requests)), key=order)}
+        with self._sampling():
+            while self.is_busy:
+                self._run_one_pass()
+        return [Completion(jobs[index].tokens, tuple(jobs[index].logprobs)) for index in range(len(requests))]
+
+    def submit(self, request: Request) -> Job:
+        """Queue a request, which `advance` then works on."""
+        self._waiting.append(Job(request, self.quantiles(request, request.max_tokens)))
+        if self._packed.conversations:  # Each conversation's last turn, and its next.
+            cache = self._prefix_cache
+            cache.capacity = max(cache.capacity, 2 * self._batch_size, 2 * len(self._waiting))
+        return self._waiting[-1]
+
+    def advance(self) -> list[Job]:
+        """Run one pass, and return the jobs that have got tokens by it."""
+        with self._sampling():
+            return self._run_one_pass()
+
+    def cancel(self, job: Job) -> None:
+        if job in self._running:
+            self._running.remove(job)
+            self._kv_cache.release(job)
+        elif job in self._waiting:
+            self._waiting.remove(job)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running or self._waiting)
 
     def quantiles(self, request: Request, count: int) -> np.ndarray:
         """Take a number for each token from the request's own stream. At 0, an impossible token could be drawn."""
@@ -72,84 +111,93 @@ class LocalEngine:
         rest = (mass - pad(ends, (1, 0)).gather(1, block)).minimum(within[:, -1:])  # The two sums round differently.
         return (block * _DRAW_BLOCK + torch.searchsorted(within, rest))[:, 0].clamp(max=logprobs.shape[1] - 1)
 
-    def _batches(self, requests: Sequence[Request], *, padded: bool) -> Iterator[list[int]]:
-        """Cut the requests into batches. Like prompts share a prefix, and like lengths need little padding."""
-        packed = self._packed
-        batch: list[int] = []
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        # Not inference mode, in which autocast converts every weight again for every token.
+        with torch.no_grad(), self._packed.autocast(), replacing_layers(self._layers):
+            try:
+                yield
+            except BaseException:  # The caches may be half written, and nobody waits for these replies any longer.
+                self._waiting.clear()
+                self._running.clear()
+                self._shared = SharedKVCache(self._packed, self._prefix_cache)
+                raise
+
+    def _run_one_pass(self) -> list[Job]:
+        if jobs := self._admitted():
+            prompts = {job: job.request.prompt for job in jobs}
+            self._kv_cache = self._shared if self._can_share(jobs[0].request) else PaddedKVCache(self._packed)
+            rows, logits = self._kv_cache.prefill(prompts, max(job.request.max_tokens for job in jobs))
+            drafts: dict[Job, Tokens] = dict.fromkeys(jobs, ())
+            self._running += jobs
+        else:
+            jobs = self._running
+            replies = {job: job.tokens for job in jobs}
+            room = min(job.request.max_tokens - len(job.tokens) - 1 for job in jobs)
+            drafts = self._drafter.drafts(replies, room if self._kv_cache.takes_drafts else 0)
+            rows, logits = self._kv_cache.decode(replies, drafts)
+        by_decoding: dict[Decoding, dict[Job, int]] = defaultdict(dict)
+        for job, row in zip(jobs, rows, strict=True):
+            by_decoding[job.request.decoding][job] = row
+        for decoding, row_of in by_decoding.items():
+            self._extend(row_of, decoding, logits, drafts)
+        self._running = [job for job in self._running if not job.is_done]
+        return jobs
+
+    def _can_share(self, request: Request) -> bool:
+        return self._packed.supports_trees(len(request.prompt) + request.max_tokens)
+
+    def _admitted(self) -> list[Job]:
+        """Take the waiting jobs that are to start now. A padded batch takes none once it runs."""
+        free = self._batch_size - len(self._running)
+        if not self._waiting or free < min(len(self._waiting), _SHARE_FREE_FOR_A_PREFILL * self._batch_size):
+            return []
+        first = self._waiting[0].request
+        shares = self._can_share(first)
+        if self._running and not (shares and self._kv_cache is self._shared):
+            return []
+        jobs: list[Job] = []
         prompts: set[Tokens] = set()
-        keys = [(request.decoding, len(request.prompt) if padded else 0, request.prompt) for request in requests]
-        alike = 2 if padded and not packed.takes_padding else 1  # The parts of a key that a batch has in common.
-        for index in sorted(range(len(requests)), key=keys.__getitem__):
-            prompt = requests[index].prompt
-            # A prefill holds one layer's activations, where a micro-batch holds those of all.
-            overflows = padded and prompt not in prompts and (len(prompts) + 1) * len(prompt) > packed.prefill_budget
-            if batch and (overflows or len(batch) == self._batch_size or keys[index][:alike] != keys[batch[0]][:alike]):
-                yield batch
-                batch = []
-                prompts = set()
-            batch.append(index)
+        while self._waiting and len(jobs) < free and self._can_share(self._waiting[0].request) == shares:
+            prompt = self._waiting[0].request.prompt
             prompts.add(prompt)
-        yield batch
+            # A prefill holds one layer's activations, where a micro-batch holds those of all.
+            overflows = not shares and len(prompts) > 1 and len(prompts) * len(prompt) > self._packed.prefill_budget
+            if overflows or not (shares or self._packed.takes_padding or len(prompt) == len(first.prompt)):
+                break
+            jobs.append(self._waiting.popleft())
+        return jobs
 
-    def _sample(self, request: Request, logits: Tensor, quantiles: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-        """Draw a token for each row, and mark it in `seen`. Return the tokens and their log-probabilities."""
-        decoding = request.decoding
-        logits = logits.float()
-        logprobs = decoding.tempered(decoding.penalized(logits, *seen) if decoding.penalizes else logits)
-        logprobs = logprobs.log_softmax(dim=1)
-        drawn = self.draw(logprobs, quantiles)
-        if decoding.penalizes:
-            seen[1].scatter_(1, drawn[:, None], value=True)
-        return drawn, logprobs.gather(1, drawn[:, None])[:, 0]
-
-    def _decode(self, kv_cache: SharedKVCache | PaddedKVCache, requests: Sequence[Request]) -> list[Completion]:
-        """Draw a token for each reply, and more while its draft holds. Then run those that go on, until none does."""
-        tokens: list[Tokens] = [()] * len(requests)
-        scores: list[list[float]] = [[] for _ in requests]
-        logits = kv_cache.prefill_logits[:, None]
-        longest = max(request.max_tokens for request in requests)
-        numbers = np.stack([self.quantiles(request, longest) for request in requests])
-        quantiles = torch.tensor(numbers, dtype=torch.float, device=logits.device)
-        seen = _seen_tokens(requests, logits.shape[-1]).to(logits.device)
-        row_of = {index: index for index in range(len(requests))}
-        drafts: dict[int, Tokens] = dict.fromkeys(row_of, ())
-        while True:
-            active = list(row_of)
-            unfinished = {}
-            for column in range(logits.shape[1]):
-                own_logits = logits[[row_of[index] for index in active], column]
-                own_quantiles = quantiles[active, [len(tokens[index]) for index in active]]
-                own_seen = seen[:, active]
-                drawn, chosen = self._sample(requests[0], own_logits, own_quantiles, own_seen)
-                require_finite(chosen)
-                seen[:, active] = own_seen
-                guessed = []  # The next column's logits hold only for the replies that drew their draft's token.
-                for index, token, score in zip(active, drawn.tolist(), chosen.tolist(), strict=True):
-                    tokens[index] += (token,)
-                    scores[index].append(score)
-                    self._drafter.observe(tokens[index])
-                    if self._stop.ends(requests[index], tokens[index]):
-                        kv_cache.finish(index, tokens[index])
-                    elif drafts[index][column : column + 1] == (token,):
-                        guessed.append(index)
-                    else:
-                        unfinished[index] = tokens[index]
-                if not guessed:
-                    break
-                active = guessed
-            if not unfinished:
-                return [Completion(reply, tuple(values)) for reply, values in zip(tokens, scores, strict=True)]
-            room = min(requests[index].max_tokens - len(reply) - 1 for index, reply in unfinished.items())
-            drafts = self._drafter.drafts(unfinished, room if kv_cache.takes_drafts else 0)
-            rows, logits = kv_cache.decode(unfinished, drafts)
-            row_of = dict(zip(unfinished, rows, strict=True))
+    def _extend(self, row_of: dict[Job, int], decoding: Decoding, logits: Tensor, drafts: dict[Job, Tokens]) -> None:
+        """Draw a token for each reply from (rows, tokens, vocabulary), and more while its draft holds."""
+        active = list(row_of)
+        for column in range(logits.shape[1]):
+            own = logits[[row_of[job] for job in active], column].float()
+            if decoding.penalizes:
+                seen = [job.request.prompt for job in active], [job.tokens for job in active]
+                own = decoding.penalized(own, *(_marked(sequences, own) for sequences in seen))
+            logprobs = decoding.tempered(own).log_softmax(dim=1)
+            drawn = self.draw(logprobs, own.new_tensor([job.quantiles[len(job.tokens)] for job in active]))
+            chosen = logprobs.gather(1, drawn[:, None])[:, 0]
+            require_finite(chosen)
+            guessed = []  # The next column's logits hold only for the replies that drew their draft's token.
+            for job, token, logprob in zip(active, drawn.tolist(), chosen.tolist(), strict=True):
+                job.tokens += (token,)
+                job.logprobs.append(logprob)
+                self._drafter.observe(job.tokens)
+                job.is_done = self._stop.ends(job.request, job.tokens)
+                if job.is_done:
+                    self._kv_cache.release(job, job.tokens)
+                elif drafts[job][column : column + 1] == (token,):
+                    guessed.append(job)
+            if not guessed:
+                break
+            active = guessed
 
 
-def _seen_tokens(requests: Sequence[Request], vocabulary: int) -> Tensor:
-    """Mark, for the penalties, which tokens each prompt and each reply has, as (2, replies, vocabulary)."""
-    if not requests[0].decoding.penalizes:
-        return torch.zeros((2, len(requests), 0), dtype=torch.bool)
-    seen = torch.zeros((2, len(requests), vocabulary), dtype=torch.bool)
-    for index, request in enumerate(requests):
-        seen[0, index, list(request.prompt)] = True
-    return seen
+def _marked(sequences: Sequence[Tokens], logits: Tensor) -> Tensor:
+    """Mark, in the shape of the logits, which tokens each sequence has."""
+    marks = torch.zeros(logits.shape, dtype=torch.bool)
+    for row, tokens in enumerate(sequences):
+        marks[row, list(tokens)] = True
+    return marks.to(logits.device)

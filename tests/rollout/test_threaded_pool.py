@@ -93,7 +93,7 @@ def test_an_environment_that_hangs_is_left_behind(monkeypatch):
             if not how:  # The pool is closing.
                 break
             if len(futures) <= len(clock.hanging):
-                clock.now += seconds
+                clock.now += 600
                 clock.hanging.clear()
                 break
         return result

@@ -15,7 +15,7 @@ import openai
 from tjpo_gym.calling import start
 from tjpo_gym.chat.history import Chat
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Message, PendingReply, Reply, ToolCall, Turn
+from tjpo_gym.records import Message, PendingReply, Reply, ReplyRules, ToolCall, Turn
 from tjpo_gym.replies import ReplyFormat
 
 _RETRIES = 4  # The client waits longer before each, and heeds Retry-After.
@@ -83,7 +83,19 @@ class Endpoint:
     def _request(self, turn: Turn) -> dict[str, Any]:
         prompt = turn.observation
         chat = prompt if isinstance(prompt, Chat) else Chat([*self._opening, Message("user", prompt)])
-        request = {"messages": list(map(_for_the_api, chat.messages)), "seed": int(turn.rng.integers(2**31))}
+        request: dict[str, Any] = {
+            "messages": list(map(_for_the_api, chat.messages)),
+            "seed": int(turn.rng.integers(2**31)),
+        }
+        rules: ReplyRules = turn.info.get("reply_rules", ReplyRules())
+        for name in self._parameters.keys() & {"max_tokens", "max_completion_tokens"} if rules.max_tokens else ():
+            request[name] = min(self._parameters[name], rules.max_tokens)
+        if rules.stop:
+            request["stop"] = rules.stop
+        if rules.call is not None:
+            request["tool_choice"] = (
+                {"type": "function", "function": {"name": rules.call}} if rules.call else "required"
+            )
         return self._parameters | request | ({"tools": list(chat.tools)} if chat.tools else {})
 
     async def _ask(self, request: dict[str, Any]) -> Any:

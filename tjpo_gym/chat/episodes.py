@@ -14,7 +14,7 @@ from tjpo_gym.records import Episode, Message, Result, Step, ToolCall
 
 # How Python, our own tools, MCP and OpenAI's Agents SDK begin the result of a failed call.
 _ERROR = re.compile(
-    r"\s*([\w.]*(error|exception)\s*:|\[?(tool )?error\s*(:|]|$|\d|- |(executing|calling|running|while|in) )"
+    r"\s*([\w.]*(error|exception)\s*:|\[?(tool )?error\s*(:|]|$|\d|- |(executing|calling|invoking|running|while|in) )"
     r"|<tool_use_error>|traceback \(|an error occurred|failed to |\{'error': ['\"])",
     re.IGNORECASE,
 )
@@ -39,7 +39,7 @@ def episode_from_chat(
         if message.role == "assistant":
             turns.append((message, []))
         elif turns:
-            turns[-1][1].append((message, _is_error(given, message.content)))
+            turns[-1][1].append((message, is_error(message.content, given)))
         else:
             opening.append(message)
     turns = turns or [(Message("assistant"), [])]  # An agent that crashed at once has still had its trial.
@@ -118,8 +118,9 @@ def _readable(call: Any) -> Any:
     return named | {"arguments": {_UNREADABLE: arguments}}
 
 
-def _is_error(message: Mapping[str, Any], text: str) -> bool:
-    verdict = _verdict_in(message)
+def is_error(text: str, message: Mapping[str, Any] | None = None) -> bool:
+    """Say whether a tool's result reports a failure, by its text or by the other fields of its message."""
+    verdict = _verdict_in(message or {})
     if verdict is None and text.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
             verdict = _verdict_in(json.loads(text))

@@ -1,13 +1,15 @@
 """A conversation as it grows, and as much of it as a prompt can hold. RL and the warm start both use this."""
 
 import json
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count, pairwise
 from typing import Any
 
-from tjpo_gym.chat.logs import read_message
-from tjpo_gym.records import Message, Tools
-from tjpo_gym.text import cut_middle
+from tjpo_gym.chat.logs import in_call_order, read_message
+from tjpo_gym.records import Message, ToolCall, Tools
+from tjpo_gym.text import cut_middle, paragraphs
 
 
 class Chat(str):
@@ -56,8 +58,9 @@ class History:
         The oldest turns go first, for good. Then the longest messages lose their middle.
         """
         chat = self._whole()
-        while len(self._turns) > 1 and not self._fits(chat):
-            del self._turns[0]
+        if len(self._turns) > 1 and not self._fits(chat):
+            lost_turns = range(1, len(self._turns) - 1)
+            del self._turns[: 1 + bisect(lost_turns, False, key=lambda lost: self._fits(self._whole(lost)))]
             self._has_lost_turns = True
             chat = self._whole()
         lost = "history" if self._has_lost_turns else ""
@@ -68,10 +71,58 @@ class History:
             lost = "observation"
         return chat, lost
 
-    def _whole(self) -> Chat:
-        later = [message for turn in self._turns for message in turn]
+    def _whole(self, first_turn: int = 0) -> Chat:
+        later = [message for turn in self._turns[first_turn:] for message in turn]
         return Chat([*self._opening, *later], self._tools, len(self._opening) - 1)
 
     def _with_cut(self, chat: Chat, index: int) -> Chat:
         shorter = cut_middle(chat.messages[index].content, lambda text: self._fits(chat.with_content(index, text)))
         return chat.with_content(index, shorter or "[...]")
+
+
+def prompt_of_request(
+    messages: Sequence[Message],
+    tools: Tools,
+    fits: Callable[[str], bool],
+    *,
+    system_prompt: str | None = None,
+    remark: str = "",
+    task_is_last: bool = False,
+) -> tuple[Chat, str]:
+    """Write a client's messages as `Conversation` would have, and return what `History.prompt` does.
+
+    The task is posed by the messages before the first reply, or with `task_is_last` by the user's last message. It gets
+    the `remark`.
+    """
+    messages = _with_numbered_calls(messages)
+    own_system = messages[0].content if messages[0].role == "system" else None
+    if system_prompt and not (own_system or "").startswith(system_prompt):
+        messages[: own_system is not None] = [Message("system", paragraphs(system_prompt, own_system))]
+    users = [at for at, message in enumerate(messages) if message.role == "user"] or [0]
+    task = users[-1 if task_is_last else 0]
+    starts = [at for at, message in enumerate(messages) if message.role == "assistant" and at > task]
+    opening = messages[: min(starts, default=None)]
+    if remark:
+        opening[-1] = replace(opening[-1], content=f"{opening[-1].content} {remark}")
+    history = History(opening, tools, fits)
+    for start, end in pairwise([*starts, len(messages)]):
+        history.add(in_call_order(messages[start:end]))
+    return history.prompt()
+
+
+def call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's template wants nine characters.
+
+
+def _with_numbered_calls(messages: Sequence[Message]) -> list[Message]:
+    """Replace the ids of calls, with which no two episodes would share a prompt, and name each result's tool."""
+    numbers = count()
+    renamed: dict[str, ToolCall] = {}
+    numbered = []
+    for message in messages:
+        calls = tuple(replace(call, id=call_id(next(numbers))) for call in message.tool_calls)
+        renamed |= {old.id: new for old, new in zip(message.tool_calls, calls, strict=True)}
+        if message.role == "tool" and (call := renamed.get(message.tool_call_id)):
+            message = replace(message, name=call.name, tool_call_id=call.id)
+        numbered.append(replace(message, tool_calls=calls))
+    return numbered

@@ -16,7 +16,7 @@ DATASET_ENV = "tjpo_gym/Dataset-v0"
 DEFAULT_MAX_STEPS = 50
 # The keys of `info` that the wrappers add, and that can be made again.
 WRAPPERS_KEYS = {"features", "descriptors", "anchor", "raw_observation", "prompt_cut"}
-WRAPPERS_KEYS |= {"env_reward", "action_penalty", "reply_thought", "reply_message"}
+WRAPPERS_KEYS |= {"env_reward", "action_penalty", "reply_thought", "reply_message", "chat_request", "reply_rules"}
 
 _CHANGEABLE = (list, dict, set, np.ndarray)
 
@@ -45,6 +45,11 @@ def has_real_tools(env: gymnasium.Env) -> bool:
 def is_dataset(env: gymnasium.Env) -> bool:
     """Say whether the user's reward functions judge the environment's replies, as for `tjpo_gym/Dataset-v0`."""
     return bool(optional_attribute(env, "has_reward_functions"))
+
+
+def is_program(env: gymnasium.Env) -> bool:
+    """Say whether the user's program makes the prompts, and gets each reply whole."""
+    return bool(optional_attribute(env, "runs_a_program"))
 
 
 def max_steps_of(env: gymnasium.Env) -> int:

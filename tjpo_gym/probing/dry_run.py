@@ -1,15 +1,18 @@
 """Lets a scripted player go through an environment's motions without running the user's tools or reward functions."""
 
+import math
 from string import ascii_uppercase
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 
-from tjpo_gym.contract.conventions import has_real_tools, is_dataset, listed_actions
+from tjpo_gym.contract.conventions import has_real_tools, is_dataset, is_program, listed_actions
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Info
 from tjpo_gym.replies import as_call
+
+_CALLS_OF_A_PROGRAM = 8  # It never sees them, so its own limit cannot act.
 
 
 class DryRun(gymnasium.Wrapper):
@@ -29,12 +32,14 @@ class DryRun(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, self._info = self.env.reset(seed=seed, options=options)
         self._is_dry = self._is_dataset or has_real_tools(self.env)
+        self._calls_left = _CALLS_OF_A_PROGRAM if is_program(self.env) else math.inf
         self._rng = np.random.default_rng(derive_seed("dry run", seed))
         return observation, self._info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         if self._is_dry and as_call(action):
-            return self._made_up_value(), 0.0, False, False, self._info
+            self._calls_left -= 1
+            return self._made_up_value(), 0.0, False, self._calls_left <= 0, self._info
         if self._is_dry and not self._passes_answers and action not in listed_actions(self._info):
             return "", 0.0, True, False, self._info
         observation, reward, terminated, truncated, self._info = self.env.step(action)

@@ -74,7 +74,8 @@ class LocalEnvPool:
         self.contexts: dict[int, StepContext] = {}
         self._scores_later: dict[int, bool] = {}
 
-    def send(self, method: Method, calls: Calls) -> None:
+    def send(self, method: Method, calls: Calls, patience: float = math.inf) -> None:
+        """Begin calls. After `patience` seconds, a pool with threads gives the results that it has so far."""
         self._pending = method, calls
 
     def receive(self) -> dict[int, Any]:

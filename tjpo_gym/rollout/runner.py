@@ -1,5 +1,6 @@
 """Plays groups of episodes side by side."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from tjpo_gym.contract.conventions import is_success, require_task, state_of, task_of
-from tjpo_gym.errors import InputError, require_integer, require_number, require_positive, warn
+from tjpo_gym.errors import InputError, WorkerError, require_integer, require_number, require_positive, warn
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Episode, Group, Info, PendingReply, Policy, Reply, Step, TrainerState, Turn, Unscored
 from tjpo_gym.rollout.local_pool import EnvFactory, StepContext
@@ -22,6 +23,9 @@ Result = TypeVar("Result")
 
 MAX_GROUPS_BY_DEFAULT = 64
 _MIN_EPISODES_FOR_A_RATE = 32  # Among fewer, one unlucky error would be a large share.
+_PATIENCE = 0.25  # Seconds that the policy waits for environments in threads, before it goes on without the slow ones.
+_PATIENCE_WITH_PENDING_REPLIES = 0.01
+_MAX_LEFT_BEHIND = 64  # Threads that hung or were leaked. New workers are rid of them.
 
 
 class _Played(NamedTuple):
@@ -38,7 +42,8 @@ class GroupRunner:
         workers: Processes that share the environments. With 0 they run in this one. The results are the same.
         timeout: Seconds after which a worker that is still in one reset or step counts as hung.
         max_envs: The most environments that are open at once, by default 64 groups. A group may be played in parts.
-        threads: The most environments that a process steps at once, for those that wait. The results are the same.
+        threads: The most environments that a process steps at once, for those that wait. A slow one then holds up no
+            other, so the policy's batches can vary from run to run.
         max_error_rate: An episode whose environment raises or times out is dropped from its group, until more than this
             share of all episodes so far, or of 32, has been. Then the error is raised.
     """
@@ -68,6 +73,7 @@ class GroupRunner:
         self._max_error_rate = max_error_rate
         self._played = 0
         self._dropped = 0
+        self._left_behind = 0
         self._group_size = group_size
         max_envs = max_envs or MAX_GROUPS_BY_DEFAULT * group_size
         self._num_envs = max_envs // group_size * group_size or max_envs  # Whole groups, if one fits.
@@ -97,6 +103,8 @@ class GroupRunner:
             groups = []
             for start in range(0, len(by_task), at_once):
                 groups += self._scored(by_task[start : start + at_once])
+            if self._left_behind >= _MAX_LEFT_BEHIND:
+                self.close()
             return groups
         except BaseException:
             self.close()  # Workers may hold unread answers, which the next call would take for its own.
@@ -106,6 +114,7 @@ class GroupRunner:
         """Close the environments and stop the workers. A later `collect` starts new ones."""
         envs = self._envs
         self._envs = None
+        self._left_behind = 0
         if envs is not None:
             envs.close()
 
@@ -124,35 +133,49 @@ class GroupRunner:
             resets[i] |= {"options": self.reset_options[task]} if task in self.reset_options else {}
         rngs = [np.random.default_rng([derive_seed("policy", seed, task), rollout]) for task, rollout in rollouts]
         calls = {i: resets[i] | {"rollout": rollout} for i, (_, rollout) in enumerate(rollouts)}
-        starts = self._without_errors(envs.call("reset", calls))
-        for i, start in starts.items():
-            task = rollouts[i][0]
-            _check_start(task, start, first_starts.setdefault(task, (task_of(*start), state_of(*start))))
 
+        starts: dict[int, tuple[Any, Info]] = {}
         steps: list[list[Step]] = [[] for _ in rollouts]
         tokens: list[list[Sequence[int] | None]] = [[] for _ in rollouts]
         played: dict[int, _Played] = {}
-        turns = {i: Turn(starts[i][0], starts[i][1], rngs[i]) for i in starts}  # Those that the policy has not seen.
         asked: dict[int, Reply | PendingReply] = {}
-        while turns or asked:
-            asked |= _ask(policy, turns, lambda i: StepContext(resets[i], starts[i], len(steps[i]) + 1))
-            reply_of = _take_arrived(asked)
+        running: dict[int, Reply | None] = dict.fromkeys(calls)  # What each busy environment got, or None for a reset.
+        results = envs.call("reset", calls, _PATIENCE)
+        while True:
+            given = {i: running.pop(i) for i in results}
             turns = {}
-            results = self._without_errors(envs.call("step", {i: reply.text for i, reply in reply_of.items()}))
-            for i, (observation, reward, terminated, truncated, info) in sorted(results.items()):
-                text, extra = reply_of[i].text, reply_of[i].extra
-                said = {"reply": text, "thought": info["reply_thought"]} if "reply_thought" in info else {}
-                steps[i].append(Step(observation, text, float(reward), info, extra=extra, **said))
-                tokens[i].append(reply_of[i].tokens)
+            for i, result in sorted(self._without_errors(results).items()):
+                reply = given[i]
+                if reply is None:
+                    task = rollouts[i][0]
+                    _check_start(task, result, first_starts.setdefault(task, (task_of(*result), state_of(*result))))
+                    starts[i] = result
+                    turns[i] = Turn(result[0], result[1], rngs[i])
+                    continue
+                observation, reward, terminated, truncated, info = result
+                said = {"reply": reply.text, "thought": info["reply_thought"]} if "reply_thought" in info else {}
+                steps[i].append(Step(observation, reply.text, float(reward), info, extra=reply.extra, **said))
+                tokens[i].append(reply.tokens)
                 if terminated or truncated:
                     success = is_success(float(reward), terminated, info)
                     episode = Episode(task_of(*starts[i]), starts[i][0], starts[i][1], tuple(steps[i]), success)
                     transcript = info.pop(TRANSCRIPT, None)
                     played[i] = _Played(episode, transcript and Unscored(transcript, tokens[i]))
+                    self._left_behind += info.get("leaked_threads", 0)
                 else:
                     turns[i] = Turn(observation, info, rngs[i])
-            self.on_steps(len(reply_of), len(reply_of) - len(turns))
-        return [played.get(i) for i in resets]
+            self.on_steps(sum(map(bool, given.values())), len(given) - len(turns))
+            if not (turns or asked or running):
+                return [played.get(i) for i in resets]
+
+            started = time.monotonic()
+            asked |= _ask(policy, turns, lambda i: StepContext(resets[i], starts[i], len(steps[i]) + 1))
+            # A slow policy gains much from a full batch, so it is worth a longer wait.
+            patience = max(_PATIENCE, (time.monotonic() - started) / 4)
+            arrived = _take_arrived(asked, waits=not running)
+            running |= arrived
+            actions = {i: reply.text for i, reply in arrived.items()}
+            results = envs.call("step", actions, _PATIENCE_WITH_PENDING_REPLIES if asked else patience)
 
     def _scored(self, by_task: Sequence[tuple[Task, list[_Played]]]) -> list[Group]:
         """Make the groups. Episodes that wait for their reward get it, from one environment for each group."""
@@ -180,6 +203,7 @@ class GroupRunner:
             if not isinstance(error, Exception):
                 continue
             is_first = not self._dropped
+            self._left_behind += _MAX_LEFT_BEHIND * isinstance(error, WorkerError)  # One that hangs may hold a core.
             self._dropped += episodes[index] if episodes else 1
             if self._dropped > self._max_error_rate * max(self._played, _MIN_EPISODES_FOR_A_RATE):
                 error.add_note(
@@ -233,10 +257,10 @@ def _ask(policy: Policy, turns: dict[int, Turn], context_of: Callable[[int], Ste
     return dict(zip(turns, replies, strict=True))
 
 
-def _take_arrived(asked: dict[int, Reply | PendingReply]) -> dict[int, Reply]:
-    """Wait until there is a reply, and take out all that there are."""
+def _take_arrived(asked: dict[int, Reply | PendingReply], *, waits: bool) -> dict[int, Reply]:
+    """Take out all the replies that there are. With `waits`, that is at least one."""
     futures = [one.future for one in asked.values() if isinstance(one, PendingReply)]
-    if len(futures) == len(asked):
+    if waits and len(futures) == len(asked):
         wait(futures, return_when=FIRST_COMPLETED)
     arrived = {i: asked.pop(i) for i, one in list(asked.items()) if isinstance(one, Reply) or one.future.done()}
     return {i: one if isinstance(one, Reply) else one.to_reply(one.future.result()) for i, one in arrived.items()}

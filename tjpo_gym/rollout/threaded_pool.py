@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
@@ -10,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from tjpo_gym.errors import WorkerError
-from tjpo_gym.rollout.local_pool import EnvFactory, LocalEnvPool
+from tjpo_gym.rollout.local_pool import Calls, EnvFactory, LocalEnvPool, Method
 
 _SECONDS_TO_CLOSE = 10.0
 
@@ -59,28 +60,35 @@ class ThreadedEnvPool(LocalEnvPool):
         self._timeout = timeout
         self._returns_errors = returns_errors
         self._lanes: dict[int, _Lane] = {}
+        self._waiting: deque[tuple[int, Method, Any]] = deque()
+        self._running: dict[Future, tuple[int, float]] = {}  # With the environment's index, and the deadline.
         self._closing: list[Future] = []
 
+    def send(self, method: Method, calls: Calls, patience: float = math.inf) -> None:
+        self._waiting += [(index, method, argument) for index, argument in calls.items()]
+        self._patience = patience
+
     def receive(self) -> dict[int, Any]:
-        method, calls = self._pending
-        waiting = list(calls)[::-1]
-        results = dict.fromkeys(calls)
-        running: dict[Future, tuple[int, float]] = {}  # With the environment's index, and the deadline.
-        while waiting or running:
-            while waiting and len(running) < self._threads:
-                index = waiting.pop()
+        results = {}
+        end = time.monotonic() + self._patience
+        running = self._running
+        while self._waiting or running:
+            while self._waiting and len(running) < self._threads:
+                index, method, argument = self._waiting.popleft()
                 if index not in self._lanes:
                     self._lanes[index] = _Lane(LocalEnvPool(self._make_env, self._announce))
                 lane = self._lanes[index]
-                job = partial(getattr(lane.pool, method), index, calls[index])
+                job = partial(getattr(lane.pool, method), index, argument)
                 running[lane.submit(job)] = index, time.monotonic() + self._timeout
-            patience = min(deadline for _, deadline in running.values()) - time.monotonic()
-            wait(running, None if math.isinf(patience) else patience, FIRST_COMPLETED)
+            seconds = min(end, *(deadline for _, deadline in running.values())) - time.monotonic()
+            wait(running, None if math.isinf(seconds) else seconds, FIRST_COMPLETED)
             for future, (index, deadline) in list(running.items()):
                 if future.done() or time.monotonic() >= deadline:
                     del running[future]
                     results[index] = self._result(index, future)
-        return results
+            if time.monotonic() >= end:
+                break
+        return dict(sorted(results.items()))
 
     def close(self) -> None:
         self._closing += [lane.submit(lane.pool.close, is_last=True) for lane in self._lanes.values()]

@@ -34,18 +34,23 @@ class VectorEnv:
             make_pool = partial(ThreadedEnvPool, make_env, **options)
             timeout = 2 * timeout  # The pool notices first.
         self._group_size = group_size
+        self._has_threads = threads > 0
         self._pools = [
             WorkerEnvPool(make_pool, timeout) if workers else make_pool(lambda _: None) for _ in range(workers or 1)
         ]
 
-    def call(self, method: Method, calls: Calls) -> dict[int, Any]:
-        """Call a method of the environments that `calls` numbers, and return each one's result or error."""
+    def call(self, method: Method, calls: Calls, patience: float = math.inf) -> dict[int, Any]:
+        """Call a method of the environments that `calls` numbers, and return each one's result or error.
+
+        With threads, one that takes more than `patience` seconds goes on, and a later call returns its result.
+        """
+        patience = patience if self._has_threads else math.inf
         shares: list[Calls] = [{} for _ in self._pools]
         for index, argument in calls.items():
             # A group stays in one process, so that what its task costs to build can be cached there.
             shares[index // self._group_size % len(shares)][index] = argument
         for pool, share in zip(self._pools, shares, strict=True):
-            pool.send(method, share)
+            pool.send(method, share, patience)
         results = {index: result for pool in self._pools for index, result in pool.receive().items()}
         if method == "score":
             return results

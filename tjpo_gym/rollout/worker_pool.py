@@ -54,10 +54,10 @@ class WorkerEnvPool:
         self._process.start()
         far_end.close()
 
-    def send(self, method: Method, calls: Calls) -> None:
+    def send(self, method: Method, calls: Calls, patience: float) -> None:
         self._heartbeat("between two steps")
         with contextlib.suppress(ConnectionError):  # `receive` reports the death.
-            self._pipe.send((method, calls))
+            self._pipe.send((method, calls, patience))
 
     def receive(self) -> dict[int, tuple]:
         # A process that the environment started may keep the pipe open after the worker's death.
@@ -101,7 +101,7 @@ class WorkerEnvPool:
 
 
 def _kill_descendants(pid: int | None) -> None:
-    """End what a worker's environments have started, such as a server, since they will not be closed."""
+    """End what a worker's environments have started, such as a server, and have not closed."""
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
@@ -122,6 +122,7 @@ def _serve(wrapped: CloudpickleWrapper, pipe: Connection, heartbeat: Heartbeat) 
                 pipe.send({index: _pickled(result, pool, index) for index, result in pool.receive().items()})
             except Exception as error:
                 pipe.send(_portable(error))
+    _kill_descendants(os.getpid())
 
 
 def _pickled(result: Any, pool: LocalEnvPool, index: int) -> bytes:

@@ -174,7 +174,9 @@ def _is_secret(name: str, value: Any) -> bool:
 def _secrets_in_text(text: str, name: str) -> list[str]:
     users = _USER_OF_A_URL.findall(text)
     found = [*users, *(user.partition(":")[2] for user in users)]
-    if name in ("reward", "tools", "revision", "model") or os.path.exists(text):  # A hash in those looks like a key.
+    if name in ("reward", "tools", "program", "revision", "model") or os.path.exists(
+        text
+    ):  # A hash in those looks like a key.
         return list(filter(None, found))
     found += [value for key, *forms in _PAIR.findall(text) if _is_secret(key, value := "".join(forms))]
     if not _is_absolute(text):

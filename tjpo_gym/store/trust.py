@@ -75,8 +75,8 @@ def _servers_in(settings: Mapping[str, Any]) -> Iterator[str]:
 def _names_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for setting, value in settings.items():
         if setting in ("env_kwargs", "eval_env_kwargs"):
-            yield from _names_in({key: value[key] for key in ("reward", "tools") if key in value})
-        elif setting in ("env", "descriptor", "reply_format", "credit", "reward", "tools"):
+            yield from _names_in({key: value[key] for key in ("reward", "tools", "program") if key in value})
+        elif setting in ("env", "descriptor", "reply_format", "credit", "reward", "tools", "program"):
             yield from ((setting, name) for name in _texts_in(value))
 
 

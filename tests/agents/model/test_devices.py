@@ -28,7 +28,7 @@ def test_the_device_is_the_best_one_present_unless_another_is_named(monkeypatch,
     ("where", "advice"),
     [
         ("model.pretrained._load_whole", "loading the model; choose a smaller --model"),
-        ("sampling.local_engine.SharedKVCache", "sampling; lower --decode-batch-size"),
+        ("sampling.kv_cache._prefill", "sampling; lower --decode-batch-size"),
         ("trainer.micro_batches", "updating; lower --token-budget"),
     ],
 )

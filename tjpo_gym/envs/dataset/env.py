@@ -20,7 +20,7 @@ from tjpo_gym.replies import FORMATS, Command, as_call
 from tjpo_gym.routes import sketch_of_calls
 from tjpo_gym.spaces import String
 
-_DEFAULT_TOOL_TIMEOUT = 600.0
+DEFAULT_TOOL_TIMEOUT = 600.0
 
 # Instances of a class of tools wait here for their rewards. They may have no pickle, and a group stays in one process.
 _UNSCORED_INSTANCES: dict[int, Any] = {}
@@ -39,10 +39,12 @@ class DatasetEnv(gymnasium.Env[str, str]):
         tools: Python functions with type annotations, pairs of a JSON schema and a function, and at most one class as
             TRL's `environment_factory` takes it. Rewards and tools may also be given as `module:attribute`.
         mcp: The URL or the command line of an MCP server, or several.
+        program: A function of a row, a base URL and a key, which plays the episode through OpenAI's API. It returns
+            the answer or, with no `reward`, the reward. The environment is then a `ProgramEnv`.
         split: "train", "test", "all" or one of the set's own. Where it holds none out, one question in five is a test.
         success_reward: The least total reward of a success, or a dict of the least value by a function's name. By
             default, each function that judges the answer must give 1.
-        max_steps: The replies after which an episode is truncated. By default 8, or 1 with no tools.
+        max_steps: The replies after which an episode is truncated. By default 8, 1 with no tools, or 32 for a program.
         reward_weights: A weight for each reward function. By default, 1.
         prompt_column: The column of the prompts. By default `prompt`, or else `messages`, `question` or `problem`.
         test_data: Other data, which is the split "test". All other questions of `data` are then for training.
@@ -55,6 +57,13 @@ class DatasetEnv(gymnasium.Env[str, str]):
     has_reward_functions = True
     sketch = staticmethod(sketch_of_calls)
 
+    def __new__(cls, *, program: Any = None, **arguments: Any) -> Any:
+        if program is None:
+            return super().__new__(cls)
+        from tjpo_gym.envs.program.env import ProgramEnv  # It builds on this class, and its server is slow to import.
+
+        return super().__new__(ProgramEnv)
+
     def __init__(
         self,
         *,
@@ -62,6 +71,7 @@ class DatasetEnv(gymnasium.Env[str, str]):
         reward: Any = None,
         tools: Any = (),
         mcp: str | Sequence[str] = (),
+        program: Any = None,
         split: str = "train",
         success_reward: float | Mapping[str, float] | None = None,
         max_steps: int | None = None,
@@ -81,7 +91,8 @@ class DatasetEnv(gymnasium.Env[str, str]):
             require_positive("tool_timeout", tool_timeout)
         self.tool_timeout = tool_timeout
 
-        how_to_read = {"prompt_column": prompt_column, "config": config, "revision": revision}
+        how_to_read: dict[str, Any] = {"prompt_column": prompt_column, "config": config, "revision": revision}
+        how_to_read |= {"needs_prompts": False} if program else {}
         splits = load_splits(data, test_data, as_in_format_1=as_in_format_1, **how_to_read)
         self._rows = splits.rows(split)
         self.split = split
@@ -92,7 +103,9 @@ class DatasetEnv(gymnasium.Env[str, str]):
         self.tools = self._toolbox.schemas
         self.max_steps = max_steps or (8 if self.tools else 1)
         with closed_on_error(self):
-            self._rewards = Rewards(reward, reward_weights, success_reward, self._rows, self._toolbox.instance)
+            self._rewards = Rewards(
+                reward, reward_weights, success_reward, self._rows, program or self._toolbox.instance
+            )
         self.encoder = Encoder()  # A run puts its own here.
         self.observation_space = String()
         self.action_space = String(examples=("I do not know.",))
@@ -113,7 +126,7 @@ class DatasetEnv(gymnasium.Env[str, str]):
         self._changes: list[str] = []  # The calls of tools with state, whose order and number count.
         self.scores_later = False  # A runner sets it after the reset, and then calls `score_group`.
         columns = deepcopy({**row.columns, "prompt": row.prompt}) if self._toolbox.instance is not None else {}
-        added = self._toolbox.begin(columns, self.tool_timeout or _DEFAULT_TOOL_TIMEOUT)
+        added = self._toolbox.begin(columns, self.tool_timeout or DEFAULT_TOOL_TIMEOUT)
         return last["content"] + added, self._info()
 
     def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
@@ -122,7 +135,7 @@ class DatasetEnv(gymnasium.Env[str, str]):
             action = Command(action, reply, len(self._exchanges))
         if not self._exchanges or self._exchanges[-1].reply is not action.reply:
             self._exchanges.append(Exchange(action.step, action.reply))
-            self._deadline = time.monotonic() + (self.tool_timeout or _DEFAULT_TOOL_TIMEOUT)
+            self._deadline = time.monotonic() + (self.tool_timeout or DEFAULT_TOOL_TIMEOUT)
         call = as_call(action) if self.tools else None
         if call is None:
             return self._ending("", self._info(), answered=True)

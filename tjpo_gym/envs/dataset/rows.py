@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Row(NamedTuple):
     @property
     def prompt(self) -> Any:
         """The prompt as TRL passes it on. Of a whole chat, that is the messages up to the user's last one."""
-        prompt = self.columns[self.prompt_column]
+        prompt = self.columns[self.prompt_column] if self.prompt_column else self.question
         return prompt if isinstance(prompt, str) else prompt[: _last_of_user(prompt) + 1]
 
     @property
@@ -107,15 +107,17 @@ class Splits:
         config: str | None,
         revision: str | None,
         as_in_format_1: bool,
+        needs_prompts: bool = True,
     ) -> None:
         parts = load_parts(data, config, revision)
         if as_in_format_1 and isinstance(data, str | Path) and ending_of(data) in (".csv", ".tsv"):
             _type_as_in_format_1(parts[""].rows)
         self._origin = ", ".join(part.origin for part in parts.values())
-        self._own = _numbered(parts, prompt_column)
+        numbered = partial(_numbered, prompt_column=prompt_column, needs_prompts=needs_prompts)
+        self._own = numbered(parts)
         self._test_parts = {}
         if test_data is not None:
-            self._test_parts = _numbered(parts if test_data is data else load_parts(test_data), prompt_column, "test ")
+            self._test_parts = numbered(parts if test_data is data else load_parts(test_data), prefix="test ")
         _look_past_instructions([*self._own.values(), *self._test_parts.values()])
         self._is_format_1 = as_in_format_1
         self._chosen: dict[str, Rows] = {}
@@ -238,13 +240,15 @@ def _without_questions(rows: dict[str, Row], questions: set[str]) -> dict[str, R
     return {task_id: row for task_id, row in rows.items() if row.question not in questions}
 
 
-def _numbered(parts: Mapping[str, Part], prompt_column: str | None, prefix: str = "") -> dict[str, dict[str, Row]]:
+def _numbered(
+    parts: Mapping[str, Part], prompt_column: str | None, needs_prompts: bool, prefix: str = ""
+) -> dict[str, dict[str, Row]]:
     """Check each part's rows, and give each its task id."""
     numbered: dict[str, dict[str, Row]] = {}
     for split, part in parts.items():
         if not part.rows and len(parts) > 1:
             continue
-        column = _prompt_column(part, prompt_column)
+        column = _prompt_column(part, prompt_column, needs_prompts)
         name = f"{prefix}row" if len(parts) == 1 else f"{prefix}{split} row"
         numbered[split] = {
             f"{name} {number}": _row(columns, column, f"{part.origin}, row {number}")
@@ -258,7 +262,7 @@ def _numbered(parts: Mapping[str, Part], prompt_column: str | None, prefix: str 
     return numbered
 
 
-def _prompt_column(part: Part, named: str | None) -> str:
+def _prompt_column(part: Part, named: str | None, is_needed: bool) -> str:
     columns = dict.fromkeys(name for row in part.rows if isinstance(row, Mapping) for name in row)
     if column := find_column(named or "prompt", columns):
         return column
@@ -267,6 +271,8 @@ def _prompt_column(part: Part, named: str | None) -> str:
     found = [] if named else [one for name in _OTHER_PROMPT_COLUMNS if (one := find_column(name, columns))]
     if len(found) == 1:
         return found[0]
+    if not (named or found or is_needed):
+        return ""
     fault = f"no column {named or 'prompt'!r}" + (f", and {' or '.join(found)} could be meant" if found else "")
     raise InputError(
         f"{part.origin} has {fault}; name the prompt's column with --prompt-column. Its columns, which a table names "
@@ -277,6 +283,8 @@ def _prompt_column(part: Part, named: str | None) -> str:
 def _row(columns: Any, prompt_column: str, origin: str) -> Row:
     prompt = columns.get(prompt_column) if isinstance(columns, Mapping) else None
     question = prompt if isinstance(prompt, str) else ""
+    if not prompt_column and isinstance(columns, Mapping):  # A program's task is its whole row.
+        question = json.dumps(dict(columns), ensure_ascii=False, default=str)
     if isinstance(prompt, list):
         try:
             texts = list(map(text_of, prompt))

@@ -1,0 +1,1 @@
+"""The user's agent program as an environment."""

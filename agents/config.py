@@ -24,11 +24,11 @@ OF_A_DATASET = {"dataset": "data"}
 OF_A_DATASET |= {name: name for name in ("prompt_column", "reward", "reward_weights", "tools", "mcp", "program")}
 # With these values, a setting is chosen by `TrainConfig.suited_to` once the environment is open.
 UNDECIDED: dict[str, Any] = {"context": "auto", "reply_format": "auto"}
-UNDECIDED |= {"descriptor": None, "think": None, "credit_among_successes": None}
+UNDECIDED |= {"descriptor": None, "think": None, "show_rejected": None, "credit_among_successes": None}
 # These decide what a model reads, and how its reply is read.
 PROMPTING = (
     *("context", "system_prompt", "chat_template_kwargs", "chat_date", "prompt", "keep_rules", "history"),
-    *("max_prompt_tokens", "reply_format", "think", "require_thought", "lowercase_commands"),
+    *("max_prompt_tokens", "reply_format", "think", "require_thought", "lowercase_commands", "show_rejected"),
 )
 # These change no result, or only its rounding.
 FREE_TO_CHANGE = frozenset(
@@ -99,6 +99,9 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
             "reply_format": "tool-calls" if calls_tools else "tags",
             "descriptor": descriptor,
             "think": not (self.warm_start_steps and self.warm_start_from == "random"),
+            # An agent can turn to a fallback only if its prompt shows what has failed.
+            "show_rejected": bool(self.outage_rate)
+            and not (self.history and "{history}" in (self.prompt or "{history}")),
             "credit_among_successes": descriptor != "tools",
         }
         return replace(self, **{name: chosen[name] for name in UNDECIDED if getattr(self, name) == UNDECIDED[name]})

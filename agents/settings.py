@@ -78,6 +78,8 @@ class PromptConfig:
     """False only in stored runs whose prompts had neither the environment's system prompt nor its first observation."""
     history: NonNegativeInt = 2
     """Past steps in the prompt."""
+    show_rejected: bool | None = None
+    """List rejected commands, and strike their objects out. By default, under outages in a prompt with no history."""
     max_prompt_tokens: PositiveInt | None = None
     """A longer prompt loses its oldest history, and then its middle. By default, what the model's context leaves."""
     chat_date: str = "2024-07-26"

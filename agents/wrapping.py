@@ -53,9 +53,7 @@ def wrap(
             env = Conversation(env, system_prompt=config.system_prompt, think=think, fits=fits)
         else:
             layout: dict[str, Any] = {"history": config.history, "template": config.prompt}
-            # An agent can turn to a fallback only if its prompt shows what has failed.
-            shows_history = config.history and "{history}" in (config.prompt or "{history}")
-            layout["lists_rejected"] = bool(config.outage_rate and not shows_history)
+            layout["lists_rejected"] = bool(config.show_rejected)
             env = HistoryPrompt(env, think=think, keep_rules=config.keep_rules, fits=fits, **layout)
         if config.ways:
             env = Ways(env, config.ways, names=config.way_names, **which_way)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import tyro
 
-from experiments import BASELINE, SUITES, WARM
+from experiments import BASELINE, SUITES, WARM, Setting
 from reproduce import Experiment
 from reproduce import Options as ReproduceOptions
 from reproduce_tables import cell, table, write_block
@@ -24,6 +24,7 @@ INTERVENTIONS = ("disruption", "constraint")
 class Study(NamedTuple):
     held_out: str  # It is never down in training. In both studies it is what agents rely on most.
     fallback_prompt: str  # The flags with which plain GiGPO is told of its fallbacks.
+    learning_rate: float | None = None  # For every row, where the preset's would wear away what the warm start taught.
 
 
 STUDIES = {
@@ -34,10 +35,8 @@ STUDIES = {
             "search, bank and calls each find the order, as does mail and then read. If one fails, use another."
         ),
     ),
-    "fixed": Study(
-        "countertop",
-        "--prompt " + shlex.quote("{task}\n{info[notes]}\nIf that is not possible, go to another receptacle."),
-    ),
+    # The tiny model cannot read a sentence that is new to it, so its prompt leaves only the fallbacks in the notes.
+    "fixed": Study("countertop", "--show-rejected", 2e-4),
 }
 
 
@@ -50,17 +49,16 @@ def run_study(name: str, options: Options) -> dict[str, dict[str, list[Path]]]:
     """Return the folders of each row: of its ordinary evaluation, and of each intervention."""
     suite = SUITES[name]
     study = STUDIES[name]
-    rate = "".join(f" --learning-rate {rate:g}" for rate in suite.learning_rates)
-    gigpo = BASELINE[0] + "".join(f", learning rate {rate:g}" for rate in suite.learning_rates)
-    coverage = f"TJPO, coverage `{suite.descriptors[0]}`"
+    gigpo, as_gigpo = _at_rate(BASELINE, study.learning_rate or suite.learning_rates[0])
+    coverage, as_coverage = _at_rate((f"TJPO, coverage `{suite.descriptors[0]}`", COVERAGE), study.learning_rate)
 
     faults = f"--outage-rate 0.25 --request-rate 0.25 --held-out-outages {study.held_out}"
     hindered = Experiment(replace(suite, precision="auto"), replace(options, flags=f"{faults} {options.flags}"))
     hindered.warm_up(f"{WARM} with outages")
-    hindered.train({"Coverage with outages": COVERAGE, "GiGPO with outages": BASELINE[1] + rate}, options.seeds)
+    hindered.train({"Coverage with outages": as_coverage, "GiGPO with outages": as_gigpo}, options.seeds)
     plain = Experiment(suite, options)
     plain.warm_up(WARM)
-    plain.train({gigpo: BASELINE[1] + rate, coverage: COVERAGE}, options.seeds)
+    plain.train({gigpo: as_gigpo, coverage: as_coverage}, options.seeds)
 
     runs = plain.folders | hindered.folders
     rows = {
@@ -79,6 +77,11 @@ def run_study(name: str, options: Options) -> dict[str, dict[str, list[Path]]]:
             how = f"{flags} --intervention {kind} {cases}"
             found[row][kind] = [plain.evaluate(f"{stem}, {kind}", run, how) for run in runs[setting]]
     return found
+
+
+def _at_rate(setting: Setting, rate: float | None) -> Setting:
+    name, flags = setting
+    return (f"{name}, learning rate {rate:g}", f"{flags} --learning-rate {rate:g}") if rate else setting
 
 
 def study_table(name: str, rows: dict[str, dict[str, list[Path]]]) -> str:

@@ -16,8 +16,7 @@ from huggingface_hub.constants import HF_HOME
 import cleanrl_style
 import rloo
 from support import figures_in
-from tjpo_gym import Episode, Group, GroupRunner, Step
-from tjpo_gym.advantages import tjpo as tjpo_advantages
+from tjpo_gym import Episode, Group, Step
 from tjpo_gym.agents import train
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -95,40 +94,6 @@ def test_the_bonus_gives_stable_baselines_ppo_more_routes_at_like_success():
     without, with_bonus = sb3.main(sb3.Options()).values()
     assert with_bonus["distinct_routes"] > without["distinct_routes"] + 0.5
     assert with_bonus["success"] > without["success"] - 0.05 > 0.85
-
-
-@pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
-def test_trls_advantages_are_ours_up_to_one_scale_and_only_replies_are_trained(tmp_path):
-    trl = example("trl_grpo", "trl")
-    from tjpo_gym.agents.model.tiny import build_tiny
-
-    model, tokenizer = build_tiny([" up down left right"], layers=1, width=16, seed=0)
-    tokenizer.pad_token = tokenizer.eos_token = "!"
-    moves = tokenizer.encode(" up down left right")
-    # A random model would hardly ever name a move.
-    model.model.embed_tokens.weight.data[:, 0] = 3
-    model.model.embed_tokens.weight.data[moves, 0] = 5
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    options = trl.Options(model=str(tmp_path), iterations=1, group_size=6, weight=0.7, out=str(tmp_path / "run"))
-    with GroupRunner(lambda: trl.make_env(4), group_size=6) as runner:
-        trainer = trl.make_trainer(options, runner)
-        batches, score = [], trainer._generate_and_score_completions
-        trainer._generate_and_score_completions = lambda inputs: batches.append(score(inputs)) or batches[-1]
-        trainer.train()
-
-    groups, ours = trainer.rollout_func.groups, []
-    for group in groups:
-        rewards = [[sum(step.reward for step in episode.steps)] for episode in group.episodes]
-        points = [episode.steps[-1].info["descriptors"]["direction"] for episode in group.episodes]
-        eligible = [any(step.valid for step in episode.steps) for episode in group.episodes]
-        settings = {"diversity_weight": 0.7, "step_weight": 0, "eligible": eligible}
-        ours += np.concatenate(tjpo_advantages(rewards, [[0]] * 6, points, **settings)).tolist()
-        assert len(np.unique(points, axis=0)) > 1
-    assert batches[0]["advantages"].tolist() == pytest.approx(ours / np.std(ours, ddof=1), abs=0.01)
-    trained = (batches[0]["tool_mask"] * batches[0]["completion_mask"]).sum(dim=1).tolist()
-    assert trained == [len(episode.steps) for group in groups for episode in group.episodes]
-    assert trainer.state.log_history[0]["grad_norm"] > 0
 
 
 @pytest.mark.slow

@@ -206,13 +206,13 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
     values: dict[str, list[float]] = defaultdict(list)
     logged: dict[str, list[float]] = defaultdict(list)
     for info in last_infos:
-        if "requests_answered" in info:
-            logged["program_error_rate"].append(bool(info.get("program_error")))
         for name, value in info.get("reward_by_function", {}).items():
             values[name] += [] if value is None else [value]
         for name, value in info.get("reward_metrics", {}).items():
             logged[name] += [value] if math.isfinite(value) else []
     found = {f"logged/{name}": mean_or_none(given) for name, given in logged.items()}
+    if any("requests_answered" in info for info in last_infos):
+        found["program_error_rate"] = fmean(bool(info.get("program_error")) for info in last_infos)
     for name, given in values.items():
         found[f"rewards/{name}/mean"] = mean_or_none(given)
         found[f"rewards/{name}/std"] = stdev(given) if len(given) > 1 else None

@@ -7,9 +7,9 @@ import threading
 from pathlib import Path
 
 import pytest
-from endpoint import calling, serving
 
 import desk
+from endpoint import calling, serving
 from support import figures_in, files_with, tjpo
 from tjpo_gym.chat import client
 

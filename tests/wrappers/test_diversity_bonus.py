@@ -4,7 +4,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import TimeLimit
 
 from support import SOKOBAN, Walk
-from tjpo_gym.templates import Commands, EpisodeFunction
+from tjpo_gym.templates import Commands, EpisodeFunction, Visits
 from tjpo_gym.wrappers import DescriptorFeatures, DiversityBonus
 
 LENGTH = EpisodeFunction(lambda episode: len(episode.steps))
@@ -66,3 +66,13 @@ def test_an_environments_own_action_key_is_not_taken_for_the_command():
 
     env = DiversityBonus(TimeLimit(Counting(), 1), Commands(["back", "wait"]), 1.0)
     assert [(env.reset(seed=0), env.step(move)[1])[1] for move in ("back", "wait")] == [0, pytest.approx(2**0.5)]
+
+
+def test_with_no_weight_a_win_earns_an_even_share_over_that_of_its_route():
+    lake = gymnasium.make("FrozenLake-v1", is_slippery=False)
+    env = DiversityBonus(lake, Visits(range(16)))
+    bonuses = []
+    for route in ("112122", "112122", "21", "221112", "0112122"):  # The third falls, and the last wastes a move.
+        env.reset()
+        bonuses.append([env.step(int(move)) for move in route][-1][4]["diversity_bonus"])
+    assert bonuses == pytest.approx([1, 1, 0, 3 / 2, 4 / 2 / 3 * 0.75])

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from endpoint import calling, serving
 
 from desk import ROWS, call, make, save, started
+from endpoint import calling, serving
 from support import quick_run
 from tjpo_gym import GroupRunner, InputError, Reply
 from tjpo_gym.errors import WorkerError

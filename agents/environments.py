@@ -171,7 +171,9 @@ class Environments:
             if env.has_wrapper_attr("tool_timeout"):  # The tool's own limit comes first, and the episode goes on.
                 self._runner_options["timeout"] += env.get_wrapper_attr("tool_timeout") or self.config.worker_timeout
         # Of the probe's few tasks, one that fails is a large share.
-        lenient = {"max_error_rate": max(self.config.max_env_error_rate, 0.9)} if self.config.max_env_error_rate else {}
+        lenient: dict[str, Any] = (
+            {"max_error_rate": max(self.config.max_env_error_rate, 0.9)} if self.config.max_env_error_rate else {}
+        )
         probe = partial(random_groups, self._make_bare, **self._runner_options | lenient)
         self.descriptor, self.descriptors = find_descriptors(offered, probe, self.config.descriptor)
 

@@ -141,6 +141,7 @@ class Service:
         remark = " ".join(map(request_to_avoid, request.avoid_tools))
         if request.tools and config.reply_format != "tool-calls":
             raise Refusal("This agent was trained without tools.", "tools", "unsupported_parameter")
+        prompt: str
         if config.context == "messages":
             options: dict[str, Any] = {"system_prompt": config.system_prompt, "remark": remark}
             is_dataset = config.env == DATASET_ENV and not config.has_program  # Its prompts may hold earlier turns.

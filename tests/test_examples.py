@@ -2,6 +2,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -113,3 +114,25 @@ def test_the_guide_to_fallbacks_runs_in_a_short_form(reference_data, pretrained_
     album = before["by_category"]["blocked"]["get_album"]
     assert album["success"] < 0.5 < album["success_before"]
     assert "get_album" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_guide_to_programs_runs_in_a_short_form(pretrained_name, tmp_path, monkeypatch):
+    guide = (DOCS / "programs.md").read_text(encoding="utf-8")
+    source = Path(shutil.copy(DOCS.parent / "examples" / "parcels.py", tmp_path))
+    assert re.search(r"```py\n(.*?)```", guide, re.DOTALL)[1] in source.read_text()
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.chdir(tmp_path)
+    write, train, serve = map(str.split, re.search(r"```sh\n(.*?)```", guide, re.DOTALL)[1].splitlines())
+    short = "--warm-start-steps 12 --warm-start-tasks 32 --iterations 1 --groups 2 --eval-tasks 2 --no-eval-before"
+    for command in (write, train + short.split()):
+        subprocess.run(command, check=True)
+    (line,) = map(json.loads, Path("runs/parcels/metrics.jsonl").read_bytes().splitlines())
+    assert line["steps"] > 16  # Some replies were calls, which the program answered.
+    with subprocess.Popen([*serve, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            task = json.loads(Path("parcels.jsonl").read_bytes().splitlines()[0])
+            assert runpy.run_path(str(source))["run"](task, server.stdout.readline().split()[-1], "none") in (0, 1)
+        finally:
+            server.terminate()

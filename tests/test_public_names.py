@@ -12,7 +12,7 @@ from gymnasium.envs.registration import load_env_creator
 import tjpo_gym
 from tjpo_gym.agents.config import SECTIONS
 from tjpo_gym.agents.presets import PRESETS
-from tjpo_gym.scripts import audit, check, compare, evaluate, export, play, report, settings, solve, train
+from tjpo_gym.scripts import audit, check, compare, evaluate, export, play, report, serve, settings, solve, train
 
 ROOT = Path(__file__).parent.parent
 METHODS = {"GroupRunner": ["collect", "close"], "Pairwise": ["score", "credit"], "Determinantal": ["score", "credit"]}
@@ -33,9 +33,13 @@ def in_python():
     for module in (tjpo_gym, *core, *packages):
         for name in getattr(module, "__all__", ()):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.ismodule(value):
+                continue
             yield from [path] if name in ("InputError", "TrainConfig", "Agent") else with_arguments(path, value)
             for method in METHODS.get(name, ()):
                 yield from with_arguments(f"{path}.{method}", getattr(value, method))
+    for function in (tjpo_gym.integrations.trl.coverage_reward, tjpo_gym.integrations.rllm.coverage_advantages):
+        yield from with_arguments(f"{function.__module__}.{function.__name__}", function)
     for name, spec in gymnasium.registry.items():
         if name.startswith("tjpo_gym/"):
             yield from with_arguments(name, load_env_creator(spec.entry_point))
@@ -45,7 +49,9 @@ def in_the_command():
     """Each flag of `tjpo train` is also an argument of TrainConfig."""
     yield from (f"tjpo train {preset}" for preset in PRESETS)
     modules = {"train": train, "eval": evaluate, "report": report, "check": check, "play": play}
-    for command, module in (modules | {"solve": solve, "export": export, "compare": compare, "audit": audit}).items():
+    for command, module in (
+        modules | {"solve": solve, "export": export, "compare": compare, "audit": audit, "serve": serve}
+    ).items():
         for field in dataclasses.fields(module.Options):
             is_positional = "Positional" in str(field.type)
             yield f"tjpo {command} " + (field.name.upper() if is_positional else "--" + field.name.replace("_", "-"))

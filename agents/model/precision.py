@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig
@@ -26,7 +27,7 @@ def uses_bf16(config: TrainConfig) -> bool:
         return False
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return device.type == "cpu" and model_type in TREE_MODELS and bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
 
 

@@ -41,7 +41,7 @@ class SharedKVCache:
         taken = set(self._row_of.values())
         free = (row for row in count() if row not in taken)
         row_of = {prompt: next(free) for prompt in dict.fromkeys(prompts.values())}
-        logits = {}
+        logits: dict[Tokens, Tensor] = {}
         for prompt, own, states in _prefill(self._packed, list(row_of), self._prefix):
             if not logits:
                 self._make_room(states, len(self._row_of) + len(prompts), max(map(len, row_of)) + max_tokens)

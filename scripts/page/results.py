@@ -181,7 +181,9 @@ def read_result(folder: Path) -> Result:
     settings |= {"method": method + under_intervention(metrics)}
     settings |= {f"eval {name}": shareable(metrics[name]) for name in _CONDITIONS if name in metrics}
     settings |= {
-        f"eval {name}": value for name, value in metrics.get("prompting", {}).items() if value != training.get(name)
+        f"eval {name}": value
+        for name, value in metrics.get("prompting", {}).items()
+        if (value or None) != (training.get(name) or None)
     }
     if checkpoint := re.search(r"(iteration|warm-start)-\d+$", str(metrics.get("model"))):
         settings["checkpoint"] = checkpoint[0]

@@ -88,8 +88,8 @@ class Endpoint:
             "seed": int(turn.rng.integers(2**31)),
         }
         rules: ReplyRules = turn.info.get("reply_rules", ReplyRules())
-        for name in self._parameters.keys() & {"max_tokens", "max_completion_tokens"} if rules.max_tokens else ():
-            request[name] = min(self._parameters[name], rules.max_tokens)
+        for name in self._parameters.keys() & {"max_tokens", "max_completion_tokens"}:
+            request[name] = min(self._parameters[name], rules.max_tokens or self._parameters[name])
         if rules.stop:
             request["stop"] = rules.stop
         if rules.call is not None:

@@ -47,7 +47,8 @@ class Pending:
 
 
 class Backend(Protocol):
-    models: Sequence[str]
+    @property
+    def models(self) -> Sequence[str]: ...
 
     def submit(self, pending: Pending) -> None:
         """Take a request without blocking, or raise `Refusal`."""

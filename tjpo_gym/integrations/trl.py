@@ -34,7 +34,7 @@ def coverage_reward(reward: Callable[..., Any], *, descriptor: Descriptor | None
         groups = defaultdict(list)
         for at, (task, _, _) in enumerate(everyones):
             groups[task].append(at)
-        credits = {}
+        credits: dict[int, float] = {}
         for group in groups.values():
             _, of_group, paid = zip(*(everyones[at] for at in group), strict=True)
             credits |= dict(zip(group, coverage_credit(of_group, paid, descriptor=descriptor).tolist(), strict=True))

@@ -106,7 +106,7 @@ class ProgramEnv(DatasetEnv):
     def transcript(self) -> Any:
         self._stop()
         ended = self._ended
-        value = ended.value if ended and not ended.error else None
+        value: Any = ended.value if ended and not ended.error else None
         has_returned = bool(ended and not ended.error)
         if self._returns_reward:
             value = value.item() if getattr(value, "ndim", None) == 0 else value
@@ -122,7 +122,7 @@ class ProgramEnv(DatasetEnv):
     def score_group(self, episodes: Sequence[Unscored], state: TrainerState) -> Callable[[], list[Score]]:
         played: list[_Played] = [episode.transcript for episode in episodes]
         # With costs for rewards, 0 would pay an episode for never finishing.
-        lowest = min([0.0, *(one.value for one in played if isinstance(one.value, Real))])
+        lowest = min([0.0, *(float(one.value) for one in played if isinstance(one.value, Real))])
         completions = []
         for one, episode in zip(played, episodes, strict=True):
             completion = completion_of(one.transcript, episode.tokens, self.encoder, has_tools=True)

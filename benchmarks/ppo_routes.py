@@ -42,7 +42,7 @@ class Options:
     """Or one of worlds.py."""
     bonuses: tuple[str, ...] = tuple(BONUSES)
     seeds: tuple[int, ...] = (0, 1, 2)
-    steps: int = 100_000
+    steps: int = 60_000
 
 
 class AsNumbers(gymnasium.Wrapper):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import wraps
 from itertools import count
 from typing import Any
 
@@ -57,13 +58,6 @@ class DatasetEnv(gymnasium.Env[str, str]):
     has_reward_functions = True
     sketch = staticmethod(sketch_of_calls)
 
-    def __new__(cls, *, program: Any = None, **arguments: Any) -> Any:
-        if program is None:
-            return super().__new__(cls)
-        from tjpo_gym.envs.program.env import ProgramEnv  # It builds on this class, and its server is slow to import.
-
-        return super().__new__(ProgramEnv)
-
     def __init__(
         self,
         *,
@@ -109,6 +103,14 @@ class DatasetEnv(gymnasium.Env[str, str]):
         self.encoder = Encoder()  # A run puts its own here.
         self.observation_space = String()
         self.action_space = String(examples=("I do not know.",))
+
+    @wraps(__init__)  # Or the class would seem to take any argument.
+    def __new__(cls, **arguments: Any) -> Any:
+        if arguments.get("program") is None:
+            return super().__new__(cls)
+        from tjpo_gym.envs.program.env import ProgramEnv  # It builds on this class, and its server is slow to import.
+
+        return super().__new__(ProgramEnv)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, Info]:
         super().reset(seed=seed)

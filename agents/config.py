@@ -116,6 +116,11 @@ class TrainConfig(  # A dataclass takes its bases' fields from the last to the f
         return self.env == DATASET_ENV and bool(self.env_kwargs.get("program"))
 
     @property
+    def scorer(self) -> str:
+        """What gives the rewards, for a message."""
+        return "the program" if self.has_program and not self.env_kwargs.get("reward") else "the reward functions"
+
+    @property
     def has_coverage(self) -> bool:
         """Whether the coverage credit and its replay act."""
         return bool(self.diversity_weight) and self.functional == "coverage" and not self.credit

@@ -78,7 +78,7 @@ def _summarized(played: list[Group], config: TrainConfig, environments: Environm
     groups = [group for group in played if group.episodes]
     if not groups:
         raise InputError(
-            f"the reward functions gave None for all {len(played)} tasks of the evaluation; check what they read, "
+            f"{config.scorer} gave None for all {len(played)} tasks of the evaluation; check what they read, "
             "or evaluate on more tasks."
         )
     name = environments.descriptor

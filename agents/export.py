@@ -61,6 +61,7 @@ masked. Under plain `generate()`, it will seldom write a valid reply.
 {% else %}
 ## Without tjpo-gym
 
+`tjpo serve FOLDER` serves it with training's prompt and parser.
 It writes free text, in the reply format `{{ config.reply_format }}`.
 {% if has_own_tools %}
 Its chat template renders `apply_chat_template(messages, tools=...)` as training did, and its response template reads

@@ -74,6 +74,9 @@ class Service:
             raise Refusal(f"The server has {MAX_WAITING} replies to write; try again later.", status=429)
         self._arrived.put(pending)
 
+    def note(self, refusal: Refusal) -> None:
+        """Only its client needs to know."""
+
     def stop(self) -> None:
         """Make `run` return. Any thread may call it."""
         self._arrived.put(None)

@@ -131,7 +131,7 @@ def has_enough(scored: Sequence[ScoredGroup], rounds: int, config: TrainConfig) 
     """Say whether an iteration has its groups, after so many rounds of playing."""
     if not scored:  # Every reward so far was None.
         if rounds * config.groups >= MAX_TASKS_WITHOUT_REWARD:
-            raise InputError(f"the reward functions gave None for all of {rounds * config.groups} tasks in a row.")
+            raise InputError(f"{config.scorer} gave None for all of {rounds * config.groups} tasks in a row.")
         return False
     is_full = sum(one.teaches for one in scored) == config.groups
     return is_full or not config.dynamic_sampling or rounds >= MAX_SAMPLING_ROUNDS

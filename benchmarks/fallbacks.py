@@ -16,9 +16,9 @@ from reproduce import Experiment
 from reproduce import Options as ReproduceOptions
 from reproduce_tables import cell, table, write_block
 from tjpo_gym.scripts.page.results import SeedGroup, read_result
+from tjpo_gym.store.run_folder import read_config
 
 COVERAGE = "--functional coverage"
-INTERVENTIONS = ("disruption", "constraint")
 
 
 class Study(NamedTuple):
@@ -73,7 +73,8 @@ def run_study(name: str, options: Options) -> dict[str, dict[str, list[Path]]]:
     for row, (setting, flags) in rows.items():
         stem = row if flags else setting
         found[row] = {"plain": [plain.evaluate(stem, run, flags) if flags else run for run in runs[setting]]}
-        for kind in INTERVENTIONS:
+        has_requests = read_config(runs[setting][0])["request_rate"]
+        for kind in ("disruption", "constraint") if has_requests else ("disruption",):
             how = f"{flags} --intervention {kind} {cases}"
             found[row][kind] = [plain.evaluate(f"{stem}, {kind}", run, how) for run in runs[setting]]
     return found
@@ -96,7 +97,7 @@ def study_table(name: str, rows: dict[str, dict[str, list[Path]]]) -> str:
             figures |= {"worst": min(success.values()), "held_out": success.get(held_out)}
         estimates = [pools["plain"].success(), down.success(), down.estimate("held_out")]
         estimates += [down.estimate("worst")] * has_worst
-        lines.append([row, *map(cell, [*estimates, pools["constraint"].success()])])
+        lines.append([row, *map(cell, [*estimates, pools["constraint"].success() if "constraint" in pools else None])])
     headings = [
         "Setting",
         "Success",

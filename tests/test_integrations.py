@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 import trl_grpo
 from tjpo_gym import InputError
@@ -117,3 +118,13 @@ def test_a_group_that_a_real_trainer_spreads_over_two_processes_is_credited_as_o
 def test_the_credit_keeps_more_answers_than_plain_grpo():
     means = trl_grpo.main(trl_grpo.Options(seeds=(0,), steps=200))
     assert means["with the credit"]["strategies"] > 1.5 * means["GRPO"]["strategies"] > 1
+
+
+def test_where_the_best_reward_is_zero_the_credit_goes_to_it():
+    assert coverage_credit(list(map(chat, "abccd")), [0, 0, -1, -1, -1]).tolist() == [1, 1, 0, 0, 0]
+
+
+def test_calls_in_the_prompt_are_no_part_of_a_strategy_and_the_clients_messages_are_read():
+    prompt = [*chat("example"), {"role": "user", "content": "Again."}]
+    chats = [[*prompt, ChatCompletionMessage(role="assistant", content=text)] for text in "aab"]
+    assert coverage_credit(chats, [1, 1, 1]).tolist() == [0.75, 0.75, 1.5]

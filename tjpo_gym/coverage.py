@@ -269,7 +269,7 @@ class RunningCoverage:
         self._recent.append((episode.task_id, attempt))
         self._lowest = min(self._lowest, attempt.total)
         self._highest = max(self._highest, attempt.total)
-        if attempt.success is False or not any(step.valid for step in episode.steps):
+        if not any(step.valid for step in episode.steps):
             return 0.0
         by_task = defaultdict(list)
         for task, one in self._recent:

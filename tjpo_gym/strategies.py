@@ -61,7 +61,9 @@ class Strategies:
         totals = [0.0, *(attempt.total for task in tasks for attempt in task)]
         self._scale = scale or max(totals) - min(totals) or 1.0
         self._is_learning = is_learning
-        self._has_successes = any(attempt.success for task in tasks for attempt in task)
+        # Where nothing ever counts as a success, as with costs alone, the return is all that there is to go by.
+        verdicts = {attempt.success for task in tasks for attempt in task}
+        self._goes_by_return = None in verdicts and True not in verdicts
         pays = [self._pays(task) for task in tasks]
         exact = [[_route(attempt.steps) for attempt in task] for task in tasks]
         good = [[pay > 1 - GOOD_WITHIN + 1e-6 for pay in of_task] for of_task in pays]
@@ -110,8 +112,7 @@ class Strategies:
         return bag in self._rates and any(short < bag and self._pads(bag, short) for short in self._winners)
 
     def _pays(self, task: Sequence[Attempt]) -> list[float]:
-        # Where nothing ever counts as a success, as with costs alone, the return is all that there is to go by.
-        counts = [bool(one.success) or (one.success is None and not self._has_successes) for one in task]
+        counts = [bool(one.success) or self._goes_by_return for one in task]
         best = max((one.total for one, counted in zip(task, counts, strict=True) if counted), default=0.0)
         scale = best - min(0.0, *(one.total for one in task)) if best > 0 else self._scale
         return [1 - (best - one.total) / scale if counted else 0.0 for one, counted in zip(task, counts, strict=True)]

@@ -18,6 +18,7 @@ from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
 
 _COLUMNS_AT_ONCE = 64  # By which the block widens.
+_FIRST_COLUMNS_OF_A_REPLY = 128  # Most replies end far below their limit.
 
 
 class SharedKVCache:
@@ -44,7 +45,8 @@ class SharedKVCache:
         logits: dict[Tokens, Tensor] = {}
         for prompt, own, states in _prefill(self._packed, list(row_of), self._prefix):
             if not logits:
-                self._make_room(states, len(self._row_of) + len(prompts), max(map(len, row_of)) + max_tokens)
+                width = max(map(len, row_of)) + min(max_tokens, _FIRST_COLUMNS_OF_A_REPLY)
+                self._make_room(states, len(self._row_of) + len(prompts), width)
             logits[prompt] = own
             row = self._block[:, :, row_of[prompt]]
             row[..., : len(prompt), :] = states
@@ -56,6 +58,9 @@ class SharedKVCache:
 
     def decode(self, replies: Mapping[Any, Tokens], drafts: Mapping[Any, Tokens]) -> tuple[list[int], Tensor]:
         """Run the last token of each running reply, and the draft after it. Drafts have one length."""
+        needed = max(len(self._prompts[i]) + len(tokens) + len(drafts[i]) for i, tokens in replies.items())
+        if needed > self._block.shape[4]:
+            self._make_room(self._block[:, :, 0], 0, needed * 3 // 2)
         keys = [(self._row_of[i], self._prompts[i] + tokens, drafts[i]) for i, tokens in replies.items()]
         branches = list(dict.fromkeys(keys))
         # A branch stays in its row if it can, so that few rows are copied.
@@ -88,15 +93,18 @@ class SharedKVCache:
             self._prefix.keep(read, self._block[:, :, row, :, : len(read)].clone())
 
     def _make_room(self, states: Tensor, rows: int, width: int) -> None:
+        """Grow the block. One that is empty and far too wide, after one long reply, is made anew."""
         old = self._block
         old_rows, old_width = (0, 0) if old is None else (old.shape[2], old.shape[4])
-        if rows <= old_rows and width <= old_width:
+        width += -width % _COLUMNS_AT_ONCE
+        if rows <= old_rows and width <= old_width and (self._row_of or old_width <= 2 * width):
             return
-        if not self._row_of:  # Nothing is to be copied, so the two need not exist at once.
+        if self._row_of:
+            width = max(width, old_width)
+            rows = old_rows if rows <= old_rows else max(rows, old_rows * 3 // 2)
+        else:  # Nothing is to be copied, so the two need not exist at once.
             old = self._block = None
         layers, _, heads, _, features = states.shape
-        width = max(width + -width % _COLUMNS_AT_ONCE, old_width)
-        rows = max(rows, old_rows) if not self._row_of or rows <= old_rows else max(rows, old_rows * 3 // 2)
         self._block = states.new_empty(layers, 2, rows, heads, width, features)
         for row in set(self._row_of.values()):
             self._block[:, :, row] = pad(old[:, :, row], (0, 0, 0, width - old_width))

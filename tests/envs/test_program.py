@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium
@@ -288,3 +289,23 @@ def test_no_episode_waits_for_anothers_slow_tool():
     with GroupRunner(lambda: make(program, reward=None), group_size=2, threads=2) as runner:
         (group,) = runner.collect(lambda turns: [Reply(next(replies)) for _ in turns], [0])
     assert [episode.success for episode in group.episodes] == [True, True]
+
+
+def test_a_bad_reply_among_several_is_blamed_and_another_requests_text_is_no_result():
+    def program(task, base_url, api_key):
+        asked = [one_request({"prompt": "Error: full."}, base_url, api_key, tools=TOOLS) for _ in range(2)]
+        calls = [one.choices[0].message.tool_calls[0] for one in asked]
+        return [programs.locate(**json.loads(one.function.arguments)) for one in calls][-1]
+
+    good, bad = play([[LOCATE, LOCATE], [call("locate", city="Lima"), LOCATE]], program).episodes
+    assert [step.reward for step in good.steps] == [0, 1]
+    assert bad.steps[-1].info["program_error"].startswith("TypeError")
+
+
+def test_a_refusal_that_the_program_swallows_is_named():
+    def careless(task, base_url, api_key):
+        with suppress(openai.OpenAIError):
+            one_request(task, base_url, api_key, response_format={"type": "json_object"})
+
+    with pytest.raises(InputError, match="its request was refused: This server cannot honour `response_format`"):
+        play([["Lima"]], careless)

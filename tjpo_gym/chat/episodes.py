@@ -34,7 +34,7 @@ def episode_from_chat(
     """
     opening: list[Message] = []
     turns: list[tuple[Message, list[tuple[Message, bool]]]] = []
-    for given in messages:
+    for given in (one.model_dump() if hasattr(one, "model_dump") else one for one in messages):  # As the client's are.
         message = read_message(_as_text(given))
         if message.role == "assistant":
             turns.append((message, []))

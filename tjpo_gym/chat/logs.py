@@ -19,12 +19,12 @@ def read_message(given: Any) -> Message:
     text = text_of(given)
     listed = given.get("tool_calls") or ([given["function_call"]] if given.get("function_call") else [])
     try:
-        calls = [replace(ToolCall.from_json(one.get("function", one)), id=one.get("id") or "") for one in listed]
+        calls = [replace(ToolCall.from_json(one.get("function", one)), id=str(one.get("id") or "")) for one in listed]
     except (ValueError, AttributeError) as error:
         raise TypeError(f"a tool call cannot be read: {error}") from None
     thought = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking") or ""
-    name = given.get("name") or ""
-    return Message(_ROLES[given["role"]], text, str(thought), tuple(calls), name, given.get("tool_call_id") or "")
+    name = str(given.get("name") or "")
+    return Message(_ROLES[given["role"]], text, str(thought), tuple(calls), name, str(given.get("tool_call_id") or ""))
 
 
 def read_tools(chat: Mapping[str, Any]) -> Tools:

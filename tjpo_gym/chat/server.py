@@ -53,6 +53,9 @@ class Backend(Protocol):
     def submit(self, pending: Pending) -> None:
         """Take a request without blocking, or raise `Refusal`."""
 
+    def note(self, refusal: Refusal) -> None:
+        """Hear of a request that could not be read."""
+
 
 class ChatServer:
     """Serves from a thread of its own until it is closed. `backend_of` maps a client's key to its backend, or None."""
@@ -107,7 +110,11 @@ class ChatServer:
 
     async def _complete(self, request: Request) -> Response:
         backend = self._backend(request)
-        pending = Pending(read_request(await _body_of(request)))
+        try:
+            pending = Pending(read_request(await _body_of(request)))
+        except Refusal as refusal:
+            backend.note(refusal)
+            raise
         events = self._events(pending, backend, request)
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": pending.request.model}
         if pending.request.streams:  # The first event may be a refusal, which needs its own status.
@@ -145,7 +152,7 @@ def is_loopback(host: str) -> bool:
 
 
 def no_such_model(names: Sequence[str]) -> Refusal:
-    return Refusal(f"The models are {', '.join(names)}.", "model", "model_not_found", 404)
+    return Refusal(f"There is no such model. This server has: {', '.join(names)}.", "model", "model_not_found", 404)
 
 
 async def _body_of(request: Request) -> bytes:

@@ -40,7 +40,7 @@ from tjpo_gym.routes import erase_loops
 
 # For each optional item: what happens without it.
 _INFO_ITEMS = {
-    "admissible_actions": "only free-text replies can train, so the `tiny` preset cannot",
+    "admissible_actions": "only free-text replies can train",
     "is_success": "success is termination with a positive last reward",
     "task": "the prompt names no goal",
     "task_id": "the first observation names the task",

@@ -47,7 +47,7 @@ class ExpertActions(gymnasium.Wrapper):
             env.close()
             raise InputError(
                 "the expert, and so a warm start, needs the environment's expert_action(); "
-                "add one, or train with warm_start_steps 0."
+                "add one, give --warm-start-data or --warm-start-from random, or train with warm_start_steps 0."
             )
         self._expert_action = env.get_wrapper_attr("expert_action")
         self._constraint_matters = optional_attribute(env, "constraint_matters")

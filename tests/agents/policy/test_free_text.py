@@ -65,6 +65,27 @@ def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining)
                 assert plain[:token].exp().sum() - 1e-4 < 1 - rng.random() < plain[: token + 1].exp().sum() + 1e-4
 
 
+def test_replies_that_join_leave_and_outgrow_a_running_batch_are_those_sampled_alone(monkeypatch, joining):
+    for name, columns in {"_COLUMNS_AT_ONCE": 1, "_FIRST_COLUMNS_OF_A_REPLY": 2}.items():
+        monkeypatch.setattr(f"tjpo_gym.agents.sampling.kv_cache.{name}", columns)
+    policy = random_policy(replies="free", context="messages")
+    prompts = [policy.renderer.encode_text(prompt) for prompt in [*ALIKE, *PROMPTS] * 2]
+    requests = [Request(one, seed, Decoding(1 + seed % 2), 3 + 7 * seed % 20) for seed, one in enumerate(prompts)]
+    engine = engine_of(policy, batch_size=4)
+    jobs = []
+    for request in requests:
+        jobs.append(engine.submit(request))
+        engine.advance()
+    engine.cancel(jobs[-2])
+    while engine.is_busy:
+        engine.advance()
+    assert not jobs.pop(-2).is_done
+    for job in jobs:
+        (alone,) = engine_of(policy).complete([job.request])
+        assert job.tokens == alone.tokens
+        assert job.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("changes", [{}, {"token_budget": 16, "gradient_checkpointing": True}], ids=["whole", "cut"])
 def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, changes, monkeypatch):

@@ -1,6 +1,7 @@
 """A dataset whose episodes the user's program plays: each of its chat requests is an observation."""
 
 import inspect
+import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -27,7 +28,7 @@ from tjpo_gym.text import printable
 _MAX_STEPS = 32
 # What agent frameworks raise when the model, and not the program, has gone wrong.
 _FAULTS_OF_THE_MODEL = {"MaxTurnsExceeded", "ModelBehaviorError", "GraphRecursionError", "OutputParserException"}
-_FAULTS_OF_THE_MODEL |= {"UsageLimitExceeded", "UnexpectedModelBehavior"}
+_FAULTS_OF_THE_MODEL |= {"UsageLimitExceeded", "UnexpectedModelBehavior", "LengthFinishReasonError"}
 _FAULTS_OF_A_TEXT = {"JSONDecodeError", "ValidationError"}  # Where the program reads a reply as data.
 _WARNED: set[tuple[str, str]] = set()  # Each program is named once for each kind of trouble.
 
@@ -78,9 +79,10 @@ class ProgramEnv(DatasetEnv):
         )
         self._wait()
         if self._ended:
+            cure = "give its client the base_url and the api_key that it gets, and use the API for chat completions."
+            cause = f"its request was refused: {self._refusal}" if self._refusal else cure
             raise InputError(
-                f"the program {self._name} returned for task {self._task_id!r} without calling the model; give its "
-                "client the base_url and the api_key that it gets, and use the API for chat completions."
+                f"the program {self._name} returned for task {self._task_id!r} without calling the model; {cause}"
             )
         return question, self._info() | self._of_the_request()
 
@@ -116,7 +118,10 @@ class ProgramEnv(DatasetEnv):
                     "score that answer by --reward."
                 )
         else:
-            value = "" if value is None else str(value)
+            is_data = isinstance(value, dict | list)
+            value = (
+                json.dumps(value, ensure_ascii=False, default=str) if is_data else "" if value is None else str(value)
+            )
         return _Played(Transcript(self._task_id, tuple(self._exchanges)), has_returned, value)
 
     def score_group(self, episodes: Sequence[Unscored], state: TrainerState) -> Callable[[], list[Score]]:
@@ -149,7 +154,8 @@ class ProgramEnv(DatasetEnv):
         self._answered += 1
         self._last_reply = answer.message
         self._choices.append(answer)
-        self._is_model_at_fault = not action.reply.commands or not all(_fits(call, request.tools) for call in calls)
+        # For the rest of the episode. A bug of the program's own still shows in one whose replies are all sound.
+        self._is_model_at_fault |= not action.reply.commands or not all(_fits(call, request.tools) for call in calls)
         following: Sequence[Message] = ()
         if len(self._choices) == request.choices:
             # A client that has run out of patience asks again, and that is no new step.
@@ -161,12 +167,14 @@ class ProgramEnv(DatasetEnv):
             following = () if self._ended else self._pending.request.messages
         texts = {message.tool_call_id: message.content for message in following if message.role == "tool"}
         # Some programs give a result as the user's message. One that ends, or asks something else first, gives none.
+        earlier = len(request.messages)
+        goes_on = len(following) > earlier and following[:earlier] == request.messages
         last = following[-1].content if following else ""
         offered = {tool["function"]["name"] for tool in request.tools}
         results = []
         for call in calls:
-            text = texts.get(call.id, last)
-            is_crash = bool(self._ended and self._ended.error and self._is_model_at_fault)
+            text = texts.get(call.id, last if goes_on else "")
+            is_crash = bool(self._ended and self._ended.error) and not _fits(call, request.tools)
             results.append(Result(text, text, call.name in offered and not is_error(text) and not is_crash))
         self._exchanges.append(Exchange(action.step, action.reply, list(zip(calls, results, strict=True))))
         unsent = [Result("", "", False)] * (len(action.reply.message.tool_calls) - len(calls))
@@ -187,6 +195,9 @@ class ProgramEnv(DatasetEnv):
             for choice in self._unheard[1]:
                 event.post(choice)
             self._unheard = None
+        self._refusal = self._running.refusal
+        if self._refusal:  # The program may have caught that error, and its episode would then seem to be sound.
+            self._warn("refusal", f"made a request that was refused: {self._refusal}")
         self._stop(at_once=event is None)
         if event is None:
             raise WorkerError(
@@ -212,6 +223,10 @@ class ProgramEnv(DatasetEnv):
         is_known = kinds & _FAULTS_OF_THE_MODEL or (was_text and kinds & _FAULTS_OF_A_TEXT)
         if not (self._last_reply and (is_known or self._is_model_at_fault)):
             error.add_note(f"The program {self._name} raised this on task {self._task_id!r}.")
+            if self._last_reply:
+                error.add_note(
+                    "If a reply has caused it, catch it and return a failure's reward, so that the model learns."
+                )
             raise error
         self._warn("error", f"raised {error!r:.200} after a bad reply. Such episodes are lost; see program_error_rate.")
 

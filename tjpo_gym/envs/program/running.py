@@ -90,6 +90,7 @@ class Running:
     models = ("agent",)
 
     def __init__(self, program: Callable[..., Any], task: dict[str, Any], url: str) -> None:
+        self.refusal = ""  # The cause of the latest.
         self._key = secrets.token_urlsafe(24)
         self._events = SimpleQueue[Pending | Ended]()
         self._open: list[Pending] = []
@@ -109,6 +110,9 @@ class Running:
         self._events.put(pending)
         if self._key not in host().episodes:  # It has ended while the request was read.
             self._refuse_all()
+
+    def note(self, refusal: Refusal) -> None:
+        self.refusal = str(refusal)
 
     def next_event(self, seconds: float) -> Pending | Ended | None:
         """Wait for the program's next request, or its end."""

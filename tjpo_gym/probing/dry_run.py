@@ -12,7 +12,8 @@ from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Info
 from tjpo_gym.replies import as_call
 
-_CALLS_OF_A_PROGRAM = 8  # It never sees them, so its own limit cannot act.
+_CALLS_OF_A_PROGRAM = 3  # It never sees them, so its own limit cannot act.
+_FAILURE = "Error: the call failed."
 
 
 class DryRun(gymnasium.Wrapper):
@@ -32,14 +33,17 @@ class DryRun(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         observation, self._info = self.env.reset(seed=seed, options=options)
         self._is_dry = self._is_dataset or has_real_tools(self.env)
-        self._calls_left = _CALLS_OF_A_PROGRAM if is_program(self.env) else math.inf
+        self._is_program = is_program(self.env)
+        self._calls_left = _CALLS_OF_A_PROGRAM if self._is_program else math.inf
         self._rng = np.random.default_rng(derive_seed("dry run", seed))
         return observation, self._info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         if self._is_dry and as_call(action):
             self._calls_left -= 1
-            return self._made_up_value(), 0.0, False, self._calls_left <= 0, self._info
+            # Taught on results alone, a model would copy the last one into any call, and never try a second tool.
+            has_failed = self._is_program and self._rng.random() < 0.5
+            return _FAILURE if has_failed else self._made_up_value(), 0.0, False, self._calls_left <= 0, self._info
         if self._is_dry and not self._passes_answers and action not in listed_actions(self._info):
             return "", 0.0, True, False, self._info
         observation, reward, terminated, truncated, self._info = self.env.step(action)

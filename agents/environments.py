@@ -53,6 +53,7 @@ class Environments:
         self.config = config
         self._is_evaluation = is_evaluation
         self.intervention: str | None = None
+        self.eval_cases: Sequence[InterventionCase] = ()
         self.renderer: Renderer | None = None  # Once there is a model.
         self.trainer_state = TrainerState(config.iterations, max(config.iterations, 1))  # Training sets the step.
         self.eval_kwargs = {} if make_env or make_eval_env else eval_kwargs_of(config)
@@ -127,10 +128,8 @@ class Environments:
             require_writable(admissible_actions(info), renderer.reply_format)
         return as_read
 
-    def use_intervention(
-        self, name: str, cases: Sequence[InterventionCase] | None, **options: Any
-    ) -> Sequence[InterventionCase]:
-        """Evaluate on these cases from now on, or with None on the environment's own, and return them."""
+    def use_intervention(self, name: str, cases: Sequence[InterventionCase] | None, **options: Any) -> None:
+        """Evaluate on these cases from now on, or with None on the environment's own."""
         with _opened(partial(_with_intervention, self._make_bare_eval, name, cases, options)) as env:
             found: Sequence[InterventionCase] = env.get_wrapper_attr("cases")
             self.categories: Sequence[str] = env.get_wrapper_attr("categories")
@@ -139,7 +138,7 @@ class Environments:
         kinds = {case_id(case): case.blocked for case in found}
         self.eval_tasks: list[Task] = evenly_spaced_by_kind(kinds, self.config.eval_tasks)
         self.tasks_not_played = len(found) - len(self.eval_tasks)
-        return found
+        self.eval_cases = found
 
     def what_can_be_down(self) -> Template:
         """Choose what a derived case blocks: a tool, or else a command. Free text could reword all but its verb."""

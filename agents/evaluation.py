@@ -26,7 +26,7 @@ from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Group, Policy, Step
 from tjpo_gym.rollout.players import Expert, ExpertActions, random_player
 from tjpo_gym.store.sharing import shareable
-from tjpo_gym.strategies import label_groups, with_labels
+from tjpo_gym.strategies import label_groups, with_labels, with_strategies
 
 _SECONDS_ON_A_TERMINAL = 1.0
 _SECONDS_IN_A_LOG = 20.0
@@ -57,7 +57,8 @@ class _Progress(tqdm):
 
 def evaluate(player: Policy, config: TrainConfig, environments: Environments, parallel: DataParallel) -> Evaluation:
     """Play the evaluation's tasks, and return the metrics and the episodes."""
-    return _summarized(_play(player, config, environments, parallel), config, environments)
+    played = _play(player, config, environments, parallel)
+    return _summarized(played, config, environments)
 
 
 def _play(player: Any, config: TrainConfig, environments: Environments, parallel: DataParallel) -> list[Group]:
@@ -97,35 +98,41 @@ def evaluate_by_name(
     intervention: str | None = None,
     **outage: Any,
 ) -> Evaluation:
-    """Evaluate a scripted player, a run, a checkpoint, a Hugging Face model, or a model at an `endpoint`.
-
-    Under an `intervention`, an environment with no cases of its own is first played as it is, to derive them.
-    """
+    """Evaluate a scripted player, a run, a checkpoint, a Hugging Face model, or a model at an `endpoint`."""
     config = environments.config
     parallel = DataParallel(choose_device(config))
-    cases = (
+    if intervention and environments.has_own_cases:  # Before a model loads, since it may have none.
         environments.use_intervention(intervention, None, **outage)
-        if intervention and environments.has_own_cases
-        else ()
-    )
-    template = environments.what_can_be_down() if intervention and not cases else None
-    before: dict[int | str, Group] = {}
+    elif intervention:
+        environments.what_can_be_down()
     with _player(name, environments, endpoint) as player:
-        if intervention and template:
-            played = _play(player, config, environments, parallel)
-            tasks = [task for task, group in zip(environments.eval_tasks, played, strict=True) if group.episodes]
-            before = dict(zip(tasks, _summarized(played, config, environments)[1], strict=True))
-            if not (cases := derive_cases(before, template)):
-                raise InputError(
-                    "the agent has won no task with a tool or a command, so there is nothing to take down."
-                )
-            environments.use_intervention(intervention, cases, **outage)
-        summary, groups = evaluate(player, config, environments, parallel)
-    for blocked, figures in blocked_metrics(groups, cases, before).items() if cases else ():
+        if intervention:
+            summary, groups = _evaluate_hindered(player, environments, parallel, intervention, outage)
+        else:
+            summary, groups = evaluate(player, config, environments, parallel)
+    return summary | (dict(player.counts) if endpoint else {}), groups
+
+
+def _evaluate_hindered(
+    player: Policy, environments: Environments, parallel: DataParallel, intervention: str, outage: dict[str, Any]
+) -> Evaluation:
+    """Play an intervention's cases. An environment that has none is first played as it is, to derive them."""
+    config = environments.config
+    before: dict[int | str, Group] = {}
+    if not environments.eval_cases:
+        played = zip(environments.eval_tasks, _play(player, config, environments, parallel), strict=True)
+        before = {task: group for task, group in played if group.episodes}
+        descriptor = environments.eval_descriptors[environments.descriptor]
+        before = dict(zip(before, with_strategies(list(before.values()), descriptor), strict=True))
+        if not (cases := derive_cases(before, environments.what_can_be_down())):
+            raise InputError("the agent has won no task with a tool or a command, so there is nothing to take down.")
+        environments.use_intervention(intervention, cases, **outage)
+    summary, groups = evaluate(player, config, environments, parallel)
+    for blocked, figures in blocked_metrics(groups, environments.eval_cases, before).items():
         summary["by_category"]["blocked"][str(blocked)] |= figures
     if intervention == "constraint":
         summary["violation_rate"] = fmean(one.steps[-1].info["violated"] for group in groups for one in group.episodes)
-    return summary | (dict(player.counts) if endpoint else {}), groups
+    return summary, groups
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 
 from tjpo_gym.contract.imports import locations_of
 from tjpo_gym.errors import InputError
+from tjpo_gym.files import cache_folder
 from tjpo_gym.store.sharing import secrets_in, without_secrets
 
 _CODE = re.compile(r"([\w.]+):(.*)", re.DOTALL)
@@ -61,8 +62,7 @@ def remember_servers(settings: Mapping[str, Any]) -> None:
 
 def _record_of(server: str) -> Path:
     """The working folder counts, since `python server.py` is another program in each."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "tjpo-gym" / "servers" / hashlib.sha256(ascii((os.getcwd(), server)).encode()).hexdigest()
+    return cache_folder() / "servers" / hashlib.sha256(ascii((os.getcwd(), server)).encode()).hexdigest()
 
 
 def _servers_in(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -25,14 +25,12 @@ from tjpo_gym.envs.helpdesk import HelpdeskEnv
 BIN = Path(sys.executable).parent
 Conversation = list[dict[str, Any]]  # Requests, each of which is sent once the last has been answered.
 
+# Without continuous batching, it is slower on both workloads.
+_TRANSFORMERS = "transformers serve agent --host 127.0.0.1 --continuous-batching --cb-num-blocks 256"
 SERVERS = {
     "tjpo serve": "tjpo serve agent",
-    "tjpo serve, fp32": "tjpo serve agent --precision fp32",
-    **{
-        f"transformers serve, {dtype}{name}": f"transformers serve agent --host 127.0.0.1 --dtype {dtype} {flags}"
-        for dtype in ("float32", "bfloat16")
-        for name, flags in (("", ""), (", continuous batching", "--continuous-batching --cb-num-blocks 256"))
-    },
+    "transformers serve, fp32": f"{_TRANSFORMERS} --dtype float32",
+    "transformers serve, bf16": f"{_TRANSFORMERS} --dtype bfloat16",
 }
 _TOPICS = ("rivers", "bread", "chess", "bees", "maps", "glass", "tides", "wool")
 _FORMS = ("Explain {} to a child.", "Write a short history of {}.", "List five facts about {}.", "Write a poem on {}.")
@@ -43,7 +41,7 @@ class Options:
     helpdesk: tyro.conf.Positional[Path]
     clients: int = 16
     servers: tuple[str, ...] = tuple(SERVERS)
-    seconds: float = 30.0
+    seconds: float = 15.0
     """No conversation is begun after so long."""
 
 
@@ -98,8 +96,15 @@ def tokens_a_second(client: openai.OpenAI, conversations: list[Conversation], op
     def converse(requests: Conversation) -> int:
         if time.perf_counter() - started > options.seconds:
             return 0
-        answers = [client.chat.completions.create(model="agent", temperature=0, **one) for one in requests]
-        return sum(answer.usage.completion_tokens for answer in answers)
+        tokens = 0
+        for request in requests:
+            try:
+                tokens += client.chat.completions.create(
+                    model="agent", temperature=0, **request
+                ).usage.completion_tokens
+            except openai.BadRequestError as error:  # As for a call that it has written and cannot read.
+                print(f"A request was refused: {error!s:.200}", file=sys.stderr)
+        return tokens
 
     started = time.perf_counter()
     with ThreadPoolExecutor(options.clients) as pool:
@@ -120,11 +125,8 @@ def main(options: Options) -> None:
             cells = []
             for workload, folder in folders.items():
                 with serving(SERVERS[name], folder) as client:
-                    try:
-                        tokens_a_second(client, list(workload("train"))[:2], options)  # To warm it up.
-                        cells.append(f"{tokens_a_second(client, list(workload('test')), options):.0f}")
-                    except openai.APIError as error:
-                        cells.append(f"Fails: {error!s:.80}")
+                    tokens_a_second(client, list(workload("train"))[:2], options)  # To warm it up.
+                    cells.append(f"{tokens_a_second(client, list(workload('test')), options):.0f}")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -24,7 +24,7 @@ NO_FLAGS = ("preset", "keep_rules", "way_names")
 ENVIRONMENT = ("env_kwargs", *OF_A_DATASET)
 # `--help` shows these, where a subcommand has more settings than fit on a screen.
 COMMON = (
-    *("out", "resume", "seed", "env", "env_kwargs", "dataset", "reward", "tools", "mcp", "program", "replies"),
+    *("out", "resume", "seed", "env", "env_kwargs", "dataset", "reward", "tools", "mcp", "program"),
     *("diversity_weight", "descriptor", "ways", "outage_rate", "model", "lora_rank", "warm_start_data"),
     *("iterations", "groups", "group_size", "learning_rate", "max_reply_tokens", "eval_split", "eval_tasks"),
 )

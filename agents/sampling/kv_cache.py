@@ -77,7 +77,8 @@ class SharedKVCache:
         tokens = torch.tensor([(sequence[-1], *draft) for _, sequence, draft in branches], device=device)
         starts = [len(sequence) - 1 for _, sequence, _ in branches]
         positions = torch.tensor(starts, device=device)[:, None] + torch.arange(tokens.shape[1], device=device)
-        width = max(starts) + tokens.shape[1]
+        # Few widths, since oneDNN compiles a kernel for each shape.
+        width = min(needed + -needed % _COLUMNS_AT_ONCE, self._block.shape[4])
         mask = self._packed.additive_mask(torch.arange(width, device=device) <= positions[..., None])
         cache = Cache(layers=[_InPlace(layer, positions) for layer in self._block[:, :, : len(tokens), :, :width]])
         output = self._packed(

@@ -176,9 +176,13 @@ class LocalEngine:
             if decoding.penalizes:
                 seen = [job.request.prompt for job in active], [job.tokens for job in active]
                 own = decoding.penalized(own, *(_marked(sequences, own) for sequences in seen))
-            logprobs = decoding.tempered(own).log_softmax(dim=1)
-            drawn = self.draw(logprobs, own.new_tensor([job.quantiles[len(job.tokens)] for job in active]))
-            chosen = logprobs.gather(1, drawn[:, None])[:, 0]
+            if decoding.temperature:
+                logprobs = decoding.tempered(own).log_softmax(dim=1)
+                drawn = self.draw(logprobs, own.new_tensor([job.quantiles[len(job.tokens)] for job in active]))
+                chosen = logprobs.gather(1, drawn[:, None])[:, 0]
+            else:
+                best, drawn = own.max(dim=1)
+                chosen = best - best  # 0, unless the model's output is not finite.
             require_finite(chosen)
             guessed = []  # The next column's logits hold only for the replies that drew their draft's token.
             for job, token, logprob in zip(active, drawn.tolist(), chosen.tolist(), strict=True):

@@ -77,6 +77,7 @@ def test_the_run_folder(baseline):
     config = json.loads((baseline / "config.json").read_text())
     assert (config.pop("format_version"), config.pop("method")) == (3, "TJPO on GiGPO")
     chosen = {"descriptor": "direction", "context": "prompt", "reply_format": "tags", "think": True}
+    chosen["show_rejected"] = False
     assert TrainConfig(**config) == replace(SMALL, **chosen)
     assert [line["iteration"] for line in metrics(baseline)] == [0, 1]
     assert all(metrics(baseline)[0][f"{term}_advantage"] > 0 for term in ("episode", "step", "diversity"))

@@ -57,8 +57,7 @@ class _Progress(tqdm):
 
 def evaluate(player: Policy, config: TrainConfig, environments: Environments, parallel: DataParallel) -> Evaluation:
     """Play the evaluation's tasks, and return the metrics and the episodes."""
-    played = _play(player, config, environments, parallel)
-    return _summarized(played, config, environments)
+    return _summarized(_play(player, config, environments, parallel), config, environments)
 
 
 def _play(player: Any, config: TrainConfig, environments: Environments, parallel: DataParallel) -> list[Group]:

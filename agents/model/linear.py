@@ -43,6 +43,8 @@ def _prepacked(model: Any, dtype: torch.dtype) -> Forwards:
     """
     if not torch.backends.mkldnn.is_available() or model.num_parameters() > _MAX_WEIGHTS:
         return {}
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return {}
     forwards = {}
     inner = set()
     for layer in model.modules():

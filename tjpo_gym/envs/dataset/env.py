@@ -104,7 +104,8 @@ class DatasetEnv(gymnasium.Env[str, str]):
         self.observation_space = String()
         self.action_space = String(examples=("I do not know.",))
 
-    @wraps(__init__)  # Or the class would seem to take any argument.
+    # Without the signature of `__init__`, the class would seem to take any argument.
+    @wraps(__init__)  # type: ignore[misc]
     def __new__(cls, **arguments: Any) -> Any:
         if arguments.get("program") is None:
             return super().__new__(cls)

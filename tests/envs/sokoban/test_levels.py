@@ -82,7 +82,8 @@ def test_a_level_is_generated_once_for_its_group():
 
 
 @pytest.mark.parametrize(("seconds_a_call", "reports"), [(0, []), (20, ["Found 2 of 3 train levels so far."])])
-def test_a_slow_listing_reports_its_progress(seconds_a_call, reports, monkeypatch, caplog):
+def test_a_slow_listing_reports_its_progress(seconds_a_call, reports, monkeypatch, caplog, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # A slow list is kept there, and would not be searched again.
     clock = itertools.count(step=seconds_a_call)
     monkeypatch.setattr(levels, "monotonic", lambda: next(clock))
     levels.list_levels.cache_clear()

@@ -44,7 +44,7 @@ from tjpo_gym.strategies import with_strategies
 from tjpo_gym.wrappers.base import reply_format_of
 
 _ROOM_FOR_A_COMMAND = 64
-_MAX_REDRAWS = 16
+MAX_REDRAWS = 16
 
 
 class Agent:
@@ -266,7 +266,7 @@ def redrawing(policy: Policy, parse: Callable[[str], Parsed], allows: Callable[[
         (first,) = policy([turn])
         if is_allowed(first):
             return first
-        others = policy([replace(turn, rng=rng) for rng in turn.rng.spawn(_MAX_REDRAWS)])
+        others = policy([replace(turn, rng=rng) for rng in turn.rng.spawn(MAX_REDRAWS)])
         return next(filter(is_allowed, others), first)
 
     return lambda turns: list(map(reply_to, turns))

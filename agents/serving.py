@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tjpo_gym.agents.agent import Agent
+from tjpo_gym.agents.agent import MAX_REDRAWS, Agent
 from tjpo_gym.agents.model.devices import is_out_of_memory
 from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.sampling.engine import seed_of
@@ -27,7 +27,6 @@ from tjpo_gym.wrappers.ways import with_tag
 
 MODEL = "agent"
 MAX_WAITING = 1024  # Replies.
-_MAX_REDRAWS = 16
 _MAX_REPLY_TOKENS = 2**15  # For a model that does not tell its context.
 _MIN_TEMPERATURE = 1e-3  # A lower one could overflow a logit, and is greedy in effect.
 # The start of a reply that is sure to stay content: any of these marks may open a thought or a call.
@@ -187,11 +186,11 @@ class Service:
         )
         if not any(call.name in request.avoid_tools for call in answer.message.tool_calls):
             choice.pending.post(answer)
-        elif choice.redraws < _MAX_REDRAWS:
+        elif choice.redraws < MAX_REDRAWS:
             choice.redraws += 1
             decoding = job.request.decoding._replace(temperature=max(job.request.decoding.temperature, 1.0), top_p=1.0)
             seed = seed_of(np.random.default_rng(derive_seed(job.request.seed)))
             self._choices[self._engine.submit(job.request._replace(seed=seed, decoding=decoding))] = choice
         else:
-            text = f"Each of {_MAX_REDRAWS + 1} replies called a tool that was to be avoided."
+            text = f"Each of {MAX_REDRAWS + 1} replies called a tool that was to be avoided."
             choice.pending.post(Refusal(text, "avoid_tools", status=422))

@@ -117,11 +117,10 @@ class ProgramEnv(DatasetEnv):
                     f"the program {self._name} returned {value!r:.100}; return the reward as a finite number, or "
                     "score that answer by --reward."
                 )
+        elif isinstance(value, dict | list):
+            value = json.dumps(value, ensure_ascii=False, default=str)
         else:
-            is_data = isinstance(value, dict | list)
-            value = (
-                json.dumps(value, ensure_ascii=False, default=str) if is_data else "" if value is None else str(value)
-            )
+            value = "" if value is None else str(value)
         return _Played(Transcript(self._task_id, tuple(self._exchanges)), has_returned, value)
 
     def score_group(self, episodes: Sequence[Unscored], state: TrainerState) -> Callable[[], list[Score]]:

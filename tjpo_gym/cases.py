@@ -102,14 +102,16 @@ class KnownCases:
         self._memory.tasks = dict(list(tasks.items())[-_MAX_NAMES:])
 
     def offers(self, tasks: Sequence[int]) -> dict[int | str, dict[str, Any]]:
-        """Give each task the options of a reset with a case, which `SomeInterventions` may play in its place."""
+        """Give each task the options of a reset with an earlier one's cases, for `SomeInterventions` to play instead."""
         names = sorted(self._memory.tasks)
         offers: dict[int | str, dict[str, Any]] = {}
         for task in tasks if names else ():
             rng = np.random.default_rng(derive_seed("case", task))
             name = names[rng.integers(len(names))]
             seeds = self._memory.tasks[name]
-            offers[task] = {"case": _case(seeds[rng.integers(len(seeds))], name, self._template)}
+            seed = seeds[rng.integers(len(seeds))]
+            others = [other for other in names if other != name and seed in self._memory.tasks[other]]
+            offers[task] = {"cases": [_case(seed, one, self._template) for one in (name, *others)]}
         return offers
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
@@ -18,24 +19,22 @@ from tjpo_gym.wrappers.base import Wrapper
 
 # What a refused command gets in an evaluation. Training has other wordings, so that these are new to the agent.
 OUTAGES = {"error": "That is not possible now.", "timeout": "The request timed out.", "empty": ""}
-# Each wording, with the tries after which its outage passes.
-_OUTAGES_IN_TRAINING = (
-    ("Error: 503 Service Unavailable", None),
-    ("Error: ConnectionError: the server refused the connection.", None),
-    ("Error: TimeoutError: no answer came.", None),
-    ("This is out of order.", None),
-    ("No results.", None),
-    ("[]", None),
-    ("Error: 429 Too Many Requests. Try again.", 1),
-    ("Busy. Please retry.", 1),
+# With only a few wordings, a model learns each by heart and takes any other for a result.
+_OPENINGS = ("", "", "Error: ", "Sorry. ")
+_FAILURES = (
+    *("503 Service Unavailable", "500 Internal Server Error", "403 Forbidden", "502 Bad Gateway", "ECONNRESET"),
+    *("ConnectionError: the server refused the connection.", "TimeoutError: no answer came.", "KeyError: 'data'"),
+    *("This is out of order.", "Down for maintenance until 18:00.", "Something went wrong.", "Access denied."),
+    *("The service has been switched off.", "Your quota is used up.", "Nobody answers.", "It does not work."),
+    *("I could not reach the database.", "Unable to comply.", "Closed.", "The operation was cancelled."),
+    *('{"error": "internal"}', '{"ok": false, "code": 17}', "<h1>Gateway Error</h1>"),
+    *("No results.", "Nothing happens.", "[]", "{}", "null"),
 )
+_TO_RETRY = ("Try again.", "Please retry.")  # An outage that says so passes after one try.
+_SHARE_THAT_PASSES = 0.2
 _NOT_RUN = "Not run, since another call failed."
 # For the tiny model's vocabulary, in which any other word takes a token for each letter.
-WORDINGS = (
-    *OUTAGES.values(),
-    *(text for text, _ in _OUTAGES_IN_TRAINING),
-    "It. Do not use it.\nRejected: it (invalid)",
-)
+WORDINGS = (*OUTAGES.values(), *_OPENINGS, *_FAILURES, *_TO_RETRY, "It. Do not use it.\nRejected: it (invalid)")
 
 
 class Intervention(Wrapper):
@@ -153,8 +152,9 @@ class Disruption(Intervention):
 class SomeInterventions(gymnasium.Wrapper):
     """At these rates, a reset starts a case under a `Constraint` or a `Disruption`, in place of an ordinary task.
 
-    The case is one of the `cases`, or else the one in `options["case"]`. The seed decides, so a group has one. What is
-    `held_out` is never down.
+    The case is one of the `cases`, or else the first in `options["cases"]`. The seed decides, so a group has one task.
+    An outage hits whichever of that task's cases the episode runs into first: with a fixed one, most episodes would
+    pass it by, and win by luck. What is `held_out` is never down.
     """
 
     def __init__(
@@ -168,6 +168,9 @@ class SomeInterventions(gymnasium.Wrapper):
         super().__init__(env)
         self._held_out = held_out
         self._cases = cases
+        self._of_task = defaultdict(list)
+        for case in cases:
+            self._of_task[case.task_id].append(case)
         self._request_rate = request_rate
         self._outage_rate = outage_rate
         self._rng = np.random.default_rng()
@@ -177,25 +180,30 @@ class SomeInterventions(gymnasium.Wrapper):
         if seed is not None:
             self._rng = np.random.default_rng(derive_seed("request", seed))
         options = dict(options or {})
-        offered = options.pop("case", None)
-        case = self._cases[int(np.random.default_rng(seed).integers(len(self._cases)))] if self._cases else offered
-        drawn = self._rng.random()
-        if not case or options.get("task_id") or drawn >= self._request_rate + self._outage_rate:
-            self._playing = self.env
-        elif drawn < self._request_rate:
-            self._playing = Constraint(self.env, cases=[case])
-        elif case.blocked in self._held_out:
-            self._playing = self.env
+        cases = options.pop("cases", ())
+        if self._cases:
+            case = self._cases[int(np.random.default_rng(seed).integers(len(self._cases)))]
+            cases = [case, *self._of_task[case.task_id]]
+        self._can_be_down = [case for case in cases if case.blocked not in self._held_out]
+        drawn = 1.0 if options.get("task_id") else self._rng.random()
+        if cases and drawn < self._request_rate:
+            self._playing = Constraint(self.env, cases=cases[:1])
+        elif self._can_be_down and drawn < self._request_rate + self._outage_rate:
+            self._playing = Disruption(self.env, cases=self._can_be_down[:1], **_draw_outage(self._rng))
         else:
-            refusal, tries = _OUTAGES_IN_TRAINING[self._rng.integers(len(_OUTAGES_IN_TRAINING))]
-            self._playing = Disruption(self.env, cases=[case], refusal=refusal, tries=tries)
+            self._playing = self.env
         self._steps = 0
         observation, info = self._playing.reset(seed=seed, options=options or None)
         return observation, self._labelled(info)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         self._steps += 1
-        observation, reward, terminated, truncated, info = self._playing.step(action)
+        playing = self._playing
+        if playing is not self.env and isinstance(playing, Disruption) and not playing.refusals:
+            calls = action.reply.commands if isinstance(action, Command) else [action]
+            hit = (case for call in calls for case in self._can_be_down if is_blocked(call, case))
+            playing.case = next(hit, playing.case)
+        observation, reward, terminated, truncated, info = playing.step(action)
         # No win is left after a violation, and the steps that followed would share its blame.
         return observation, reward, terminated or bool(info.get("violated")), truncated, self._labelled(info)
 
@@ -224,6 +232,13 @@ class SomeInterventions(gymnasium.Wrapper):
         """Tell a noisy expert what its random actions must avoid, since the warm start leaves out a lost episode."""
         case = self._known_case()
         return info | {"forbidden_commands": case.commands} if case else info
+
+
+def _draw_outage(rng: np.random.Generator) -> dict[str, Any]:
+    refusal = f"{rng.choice(_OPENINGS)}{rng.choice(_FAILURES)}"
+    if rng.random() < _SHARE_THAT_PASSES:
+        return {"refusal": f"{refusal} {rng.choice(_TO_RETRY)}", "tries": 1}
+    return {"refusal": refusal}
 
 
 def expert_can_avoid(env: gymnasium.Env) -> bool:

@@ -34,7 +34,7 @@ PROMPTING = (
 FREE_TO_CHANGE = frozenset(
     {"device", "workers", "worker_timeout", "max_envs", "token_budget", "decode_batch_size", "gradient_checkpointing"}
     | {"checkpoint_every", "keep_checkpoints", "trackers", "transcript_every", "env_threads", "eval_before"}
-    | {"engine", "engine_url", "sharding"}
+    | {"engine", "engine_url", "overlap", "sharding"}
 )
 _OF_A_PROGRAM = ("auto", "tool-calls")  # Reply formats.
 _MAX_PROGRAMS = 512  # At once.

@@ -71,7 +71,9 @@ def _play(player: Any, config: TrainConfig, environments: Environments, parallel
         _Progress(episodes, hidden=parallel.rank > 0) as progress,
     ):
         runner.on_steps = progress.count
-        return parallel.collect(runner, player, environments.eval_tasks, seed=config.seed)
+        return parallel.all_groups(
+            runner.collect(player, parallel.own_tasks(environments.eval_tasks), seed=config.seed)
+        )
 
 
 def _summarized(played: list[Group], config: TrainConfig, environments: Environments) -> Evaluation:
@@ -149,7 +151,7 @@ def _player(name: str, environments: Environments, endpoint: str | None) -> Iter
     else:
         policy = load_agent(name, config).policy
         environments.use_renderer(policy.renderer)
-        yield policy.sampler()
+        yield policy.streaming_sampler()
 
 
 def _request_parameters(model: str, config: TrainConfig) -> dict[str, Any]:

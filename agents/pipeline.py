@@ -19,7 +19,7 @@ from tjpo_gym.agents.model.tiny import build_tiny
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.monitor import MAX_ENGINE_GAP, check_trackers
-from tjpo_gym.agents.run.resources import require_resources
+from tjpo_gym.agents.run.resources import fit_resources
 from tjpo_gym.agents.run.run import Evaluation, Run
 from tjpo_gym.agents.run.samplers import Samplers
 from tjpo_gym.agents.run.signals import Signals
@@ -65,9 +65,10 @@ def run_pipeline(
     server = VllmServer(config.engine_url) if config.engine == "vllm" and not engine else None
     folder: Path = parallel.broadcast(lambda: locked and locked.folder)
     saved = parallel.broadcast(lambda: checkpoints.newest_intact(folder) if config.resume else None)
-    require_resources(config, str(saved or config.model or ""), parallel, folder, has_engine=bool(engine or server))
+    source = str(saved or config.model or "")
+    fitted = fit_resources(config, source, parallel, folder, has_engine=bool(engine or server))
     with memory_advice("loading the model"):
-        policy, demonstrations = _starting_policy(config, environments, parallel, saved)
+        policy, demonstrations = _starting_policy(fitted, environments, parallel, saved)
     targets = sft_targets(policy, demonstrations.examples, config) if demonstrations else []
     if server:
         engine = VllmEngine(
@@ -87,6 +88,9 @@ def run_pipeline(
         print(f"{origin['method']}: {config.env}, descriptor {config.descriptor}, {size}, {place}")
         if config.model:
             print(_path_taken(policy.packed, server.url if server else type(engine).__name__ if engine else None))
+        if fitted != config:
+            checkpointing = " and gradient checkpointing" if fitted.gradient_checkpointing else ""
+            print(f"To fit in memory, passes have a budget of {fitted.token_budget:,} tokens{checkpointing}.")
     samplers = Samplers(policy, parallel, engine, folder / run_folder.ENGINE_WEIGHTS)
 
     def evaluate_policy() -> Evaluation:

@@ -11,7 +11,6 @@ class Preset(NamedTuple):
 # GiGPO's published recipe, with the credit added.
 _RECIPE: dict[str, Any] = dict(
     model="Qwen/Qwen2.5-1.5B-Instruct",
-    gradient_checkpointing=True,
     replies="free",
     max_prompt_tokens=2048,
     anchor="observation",

@@ -25,13 +25,15 @@ class RunConfig:
     seed: NonNegativeInt = 0
     """Decides the initial weights, the training tasks and every sample."""
     device: str = "auto"
-    """Such as cpu, cuda or cuda:1. By default, the best one present."""
+    """Such as cpu, cuda or cuda:1. By default, a CUDA GPU if there is one. A Mac gets its CPU."""
     sharding: Literal["none", "fsdp"] = "none"
     """Under torchrun, fsdp shares the weights and the optimizer's state out among the processes."""
     engine: Literal["local", "vllm"] = "local"
     """What samples free-text replies: the trainer's own model, or a vLLM server."""
     engine_url: str = "http://127.0.0.1:8000"
     """That server's address. It must see the run folder under the same path."""
+    overlap: bool = True
+    """With an engine, play the next groups during the update, so by weights that are one iteration old."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,8 +180,8 @@ class ModelConfig:
     """Adapt only the layers of these names, such as q_proj v_proj, or the experts' weights, such as gate_up_proj."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the arithmetic. Trained weights stay in fp32. `auto` is bf16 for a pretrained model, if the device has it."""
-    gradient_checkpointing: bool = False
-    """Saves memory by computing each layer again in the backward pass."""
+    gradient_checkpointing: bool | None = None
+    """Saves memory by computing each layer again in the backward pass. By default, if the passes would not fit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,7 +251,7 @@ class RLConfig:
     max_grad_norm: PositiveFloat = 1.0
     """Longer gradients are scaled down to this."""
     token_budget: PositiveInt = 4096
-    """Tokens in a micro-batch, which is one forward pass. It bounds memory and changes results only by rounding."""
+    """The most tokens in a forward pass, or fewer if memory is short. It changes results only by rounding."""
     decode_batch_size: PositiveInt = 64
     """Free-text replies that are decoded at once. It too bounds memory, and changes results only by rounding."""
 

@@ -13,6 +13,8 @@ warm start, calls `train_rl` and evaluates.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -37,14 +39,14 @@ from tjpo_gym.credits import Credit
 from tjpo_gym.descriptors import descriptors_of
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
-from tjpo_gym.records import Estimator, Group, ScoredGroup, decision_points
+from tjpo_gym.records import Estimator, Group, Policy, ScoredGroup, decision_points
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # One reply's logprobs, old logprobs and advantages, to its losses.
 
 MAX_SAMPLING_ROUNDS = 4
 MAX_TASKS_WITHOUT_REWARD = 256
 MAX_KL = 10.0  # As in verl. Without a cap, one token that has become very unlikely would take over the update.
-MAX_SAMPLER_GAP = 0.05  # As a share of the clip. bf16's rounding is within that of PPO's, and not of GSPO's.
+MAX_SAMPLER_GAP = 0.2  # As a share of the clip. bf16's rounding is within that of PPO's, and not of GSPO's.
 
 
 def train_rl(
@@ -78,19 +80,28 @@ def train_rl(
             return [score_with_bonus(*one, shaped, config) for one, shaped in zip(described, rewards, strict=True)]
         return [score_group(*one, credit, run.diversity_weight, config) for one in described]
 
+    def play(sampler: Policy, iteration: int, tasks: Sequence[int]) -> list[Group]:
+        runner.trainer_state.global_step = iteration
+        runner.reset_options = reset_options(tasks, iteration, config, run)
+        with run.phase("rollout"):
+            return runner.collect(sampler, parallel.own_tasks(tasks))
+
+    def update(steps: Sequence[tuple[Sample, float]], iteration: int) -> list[dict[str, float]]:
+        with run.phase("update"):
+            return update_policy(policy, reference, optimizer, steps, iteration, config, parallel, custom_loss)
+
+    ahead: Future[list[Group]] | None = None  # Groups that an engine has played during the last update.
     with environments.runner(environments.for_training, config.group_size) as runner:
         for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
-            runner.trainer_state.global_step = iteration
             played: list[Group] = []
             scored: list[ScoredGroup] = []  # Those with an episode that did not fail and has a reward.
             with run.sampler(policy.decoding) as sampler:
                 for rounds in count(1):
                     # Dynamic sampling plays a new task for each group in which no term, the credit included, teaches.
                     wanted = config.groups - sum(one.teaches for one in scored)
-                    tasks = [derive_seed("training", config.seed, iteration, len(played) + i) for i in range(wanted)]
-                    runner.reset_options = reset_options(tasks, iteration, config, run)
-                    with run.phase("rollout"):
-                        groups = parallel.collect(runner, sampler, tasks)
+                    tasks = tasks_of(iteration, config, range(len(played), len(played) + wanted))
+                    own = ahead.result() if ahead and rounds == 1 else play(sampler, iteration, tasks)
+                    groups = parallel.all_groups(own)
                     if run.cases:
                         run.cases.learn(dict(zip(tasks, groups, strict=True)))
                     played += groups
@@ -98,10 +109,15 @@ def train_rl(
                         scored += score([group for group in groups if group.episodes], iteration)
                     if has_enough(scored, rounds, config):
                         break
+            play_next = None
+            if (
+                run.overlaps and iteration + 1 < config.iterations
+            ):  # The engine keeps the weights from before the update.
+                play_next = partial(play, sampler, iteration + 1, tasks_of(iteration + 1, config, range(config.groups)))
             del sampler  # Its KV caches.
 
             steps = steps_with_advantages([one for one in scored if one.teaches or not config.dynamic_sampling])
-            more = strategy_metrics(scored, descriptor)
+            more = strategy_metrics(scored, descriptor) | ({"staleness": int(bool(ahead))} if run.overlaps else {})
             if isinstance(credit, Coverage):
                 replays = credit.replay([one.group for one in scored], derive_seed(config.seed, iteration))
                 steps = with_replays(steps, replays, policy, thinks=bool(config.think), names=run.way_names)
@@ -109,11 +125,12 @@ def train_rl(
                     not sample.logprobs for sample, _ in steps if sample.reply.num_scored_tokens
                 )
             with run.updating():  # Ctrl-C waits for the end of this block, and a checkpoint follows if one is due.
-                with run.phase("update"):
-                    updates = update_policy(
-                        policy, reference, optimizer, steps, iteration, config, parallel, custom_loss
-                    )
+                updates, ahead = run.side_by_side(partial(update, steps, iteration), play_next)
                 run.end_iteration(played, scored, updates, **more)
+
+
+def tasks_of(iteration: int, config: TrainConfig, numbers: range) -> list[int]:
+    return [derive_seed("training", config.seed, iteration, number) for number in numbers]
 
 
 def reset_options(tasks: Sequence[int], iteration: int, config: TrainConfig, run: Run) -> dict[int | str, Any]:

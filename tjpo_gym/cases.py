@@ -102,7 +102,7 @@ class KnownCases:
         self._memory.tasks = dict(list(tasks.items())[-_MAX_NAMES:])
 
     def offers(self, tasks: Sequence[int]) -> dict[int | str, dict[str, Any]]:
-        """Give each task the options of a reset with an earlier one's cases, for `SomeInterventions` to play instead."""
+        """Give each task the options of a reset with an earlier task's cases, for `SomeInterventions`."""
         names = sorted(self._memory.tasks)
         offers: dict[int | str, dict[str, Any]] = {}
         for task in tasks if names else ():

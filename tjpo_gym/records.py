@@ -189,6 +189,7 @@ class PendingReply:
 
     future: Future[Any]
     to_reply: Callable[[Any], Reply]
+    advance: Callable[[], None] | None = None  # For an engine without a thread of its own: samples until one is done.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

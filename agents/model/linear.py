@@ -16,11 +16,11 @@ _MAX_WEIGHTS = 10**9  # Of a model. The copy of a larger one might not fit.
 
 
 def speed_up(model: Any) -> None:
-    """Give a model on a CPU faster layers for good, since gradient checkpointing runs them again after its call."""
+    """Give a model faster layers for good, since gradient checkpointing runs them again after its call."""
     for layer in model.modules():
         if _is_plain_lora(layer):
             vars(layer)["forward"] = partial(_lora_forward, layer)
-        elif _is_plain(layer) and layer.weight.numel() >= _MIN_WEIGHTS and _is_mkl_slow():
+        elif _is_plain(layer) and layer.weight.numel() >= _MIN_WEIGHTS and layer.weight.is_cpu and _is_mkl_slow():
             vars(layer)["forward"] = partial(_onednn_forward, layer)
 
 

@@ -58,13 +58,12 @@ class PackedModel:
         # Under sharding, it gives the most passes that any process has.
         self.max_passes: Callable[[int], int] | None = None
         is_cpu = model.device.type == "cpu"
-        if is_cpu and weights >= _WEIGHTS_WORTH_JOINING:
+        if (is_cpu or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING:
             speed_up(model)
             if self.config.model_type in TREE_MODELS:
                 keep_fewer_activations(model)
-        is_worth_it = (is_cpu or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING
-        if is_worth_it and self.config.model_type in TREE_MODELS and self.config._attn_implementation == "sdpa":
-            self.config._attn_implementation = attention.NAME
+                if self.config._attn_implementation == "sdpa":
+                    self.config._attn_implementation = attention.NAME
         attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
         pass_cost = (_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights)
         in_blocks = is_cpu and self.config._attn_implementation == attention.NAME

@@ -1,42 +1,32 @@
 """Chooses between fp32 and bf16 arithmetic."""
 
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
-from transformers.utils import find_adapter_config_file
 
 from tjpo_gym.agents.config import TrainConfig
 from tjpo_gym.agents.model.devices import choose_device
 from tjpo_gym.agents.model.packed_model import TREE_MODELS
-from tjpo_gym.store.disk import read_json
+from tjpo_gym.agents.model.sizes import read_shape
+from tjpo_gym.errors import warn
 
 _MIN_WIDTH = 512  # In a narrower model, the products are too small a part of a pass to pay for the conversions.
+_warn_once = cache(warn)
 
 
 def uses_bf16(config: TrainConfig) -> bool:
-    """Resolve the precision. Under "auto", bf16 is never emulated, which would be slower than fp32."""
+    """Resolve the precision. Emulated, bf16 is slower than fp32, and on a GPU its attention takes far more memory."""
+    device = choose_device(config)
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        if config.precision == "bf16":
+            _warn_once("this GPU has no bf16, so the arithmetic is in fp32.")
+        return False
     if config.precision != "auto" or not config.model:
         return config.precision == "bf16"
-    device = choose_device(config)
-    model_type, width = _shape_of(str(config.model))
-    if width < _MIN_WIDTH:
+    shape = read_shape(str(config.model))
+    if getattr(shape, "hidden_size", 0) < _MIN_WIDTH:
         return False
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return device.type == "cpu" and model_type in TREE_MODELS and bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
-
-
-@cache
-def _shape_of(source: str) -> tuple[str, int]:
-    """Read a model's family and width without loading it. Loading reports whatever goes wrong here."""
-    with suppress(Exception):
-        if file := find_adapter_config_file(source):
-            source = read_json(Path(file))["base_model_name_or_path"]
-        settings = AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
-        return settings.model_type, settings.hidden_size
-    return "", 0
+    has_instructions = bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
+    return device.type == "cuda" or (device.type == "cpu" and has_instructions and shape.model_type in TREE_MODELS)

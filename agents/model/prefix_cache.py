@@ -1,5 +1,6 @@
 """Prefix caching: keeps the keys and values of prompts, so that later prompts are prefilled from where they differ."""
 
+import math
 from bisect import bisect
 from collections.abc import Sequence
 from functools import partial
@@ -19,8 +20,9 @@ class PrefixCache:
     The keys and values of a sequence are one tensor of the shape (layers, 2, heads, tokens, features).
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: float = math.inf) -> None:
         self.capacity = 0
+        self._tokens_left = max_tokens
         self.shared: Tokens = ()
         self.shared_states: Tensor | None = None
         self._kept: dict[Tokens, Tensor] = {}  # The oldest first.
@@ -50,11 +52,11 @@ class PrefixCache:
         at = bisect(self._sorted, sequence)
         self._sorted.insert(at, sequence)
         self._kept[sequence] = states
-        extends = at and self._sorted[at - 1] == sequence[: len(self._sorted[at - 1])]
-        if extends or len(self._kept) > self.capacity:
-            dropped = self._sorted[at - 1] if extends else next(iter(self._kept))
-            del self._kept[dropped]
-            self._sorted.remove(dropped)
+        self._tokens_left -= len(sequence)
+        if at and self._sorted[at - 1] == sequence[: len(self._sorted[at - 1])]:
+            self._drop(self._sorted[at - 1])
+        while len(self._kept) > self.capacity or self._tokens_left < 0:
+            self._drop(next(iter(self._kept)))
 
     def longest_prefix(self, prompt: Tokens) -> Tokens:
         """Return the longest cached start of a prompt, short of its last token, which must be run for its logits."""
@@ -73,6 +75,11 @@ class PrefixCache:
                 if source is not None:
                     block[:, :, row, :, : len(prefix)] = source[..., : len(prefix), :]
         return Cache(layers=[AfterPrefix(past, keep=keep) for past in block])
+
+    def _drop(self, sequence: Tokens) -> None:
+        del self._kept[sequence]
+        self._sorted.remove(sequence)
+        self._tokens_left += len(sequence)
 
     def _states(self, prefix: Tokens) -> Tensor:
         return self._kept[self._nearest(prefix)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -81,12 +81,17 @@ def load_pretrained(
     return model, tokenizer
 
 
-def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+def save_pretrained(
+    model: Any, tokenizer: PreTrainedTokenizerBase | None, folder: Path, dtype: torch.dtype | None = None
+) -> None:
+    """Save a model, or its adapter alone. With a `dtype`, the trained weights are rounded to it."""
+    weights = model.state_dict(keep_vars=True) if dtype else {}
+    rounded = cache(lambda weight: weight.detach().to(dtype) if weight.requires_grad else weight)  # Tied stays tied.
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()  # Or each checkpoint would draw one.
     try:
         with as_os_error():
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict={name: rounded(one) for name, one in weights.items()} or None)
             if tokenizer:
                 tokenizer.save_pretrained(folder)
     finally:

@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import gather_object
+from torch import distributed
 
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.policy.base import TokenizedReply
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Group, Policy
-from tjpo_gym.rollout.runner import GroupRunner, Task
+from tjpo_gym.records import Group
 
 Item = TypeVar("Item")
 
@@ -41,6 +40,8 @@ class DataParallel:
         if self.size != launched:
             raise InputError(f"{launched} processes were started, but they cannot work together on {device}.")
         self.device = self.accelerator.device if self.size > 1 else device
+        # Gloo notices that a process has ended. NCCL would wait for it, and the others would never save.
+        self._for_objects = distributed.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
 
     def place(self, model: Any, *, bf16: bool) -> Any:
         return model.to(self.device)
@@ -71,10 +72,13 @@ class DataParallel:
     def barrier(self) -> None:
         self._gather(None)
 
-    def collect(self, runner: GroupRunner, policy: Policy, tasks: Sequence[Task], *, seed: int = 0) -> list[Group]:
-        """Have each process play its share of the groups, and return all of them, empty or not, in every process."""
-        played = self._gather(runner.collect(policy, tasks[self.rank :: self.size], seed=seed))
-        groups = [played[index % self.size][index // self.size] for index in range(len(tasks))]
+    def own_tasks(self, tasks: Sequence[Item]) -> Sequence[Item]:
+        return tasks[self.rank :: self.size]
+
+    def all_groups(self, own: Sequence[Group]) -> list[Group]:
+        """Take the groups of this process's `own_tasks`, and return all groups, empty or not, in their order."""
+        played = self._gather(own)
+        groups = [played[index % self.size][index // self.size] for index in range(sum(map(len, played)))]
         if not any(group.episodes or group.unscored for group in groups):
             raise InputError("the environment failed in every episode; set max_env_error_rate to 0 to see why.")
         return groups
@@ -115,4 +119,7 @@ class DataParallel:
                 parameter.grad = self.accelerator.reduce(own, "sum")
 
     def _gather(self, item: Item) -> list[Item]:
-        return gather_object([item])
+        items = [item] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(items, item, self._for_objects)
+        return items

@@ -62,6 +62,10 @@ class LanguagePolicy(ABC):
     def sampler(self) -> Policy:
         """Return a policy for `GroupRunner`, whose replies have a `Sample` as `extra`. It serves until an update."""
 
+    def streaming_sampler(self) -> Policy:
+        """Return a sampler whose replies may be pending, so that an episode need not wait for the longest one."""
+        return self.sampler()
+
     @abstractmethod
     def score(self, replies: Sequence[Any], *, entropy: bool = False) -> Iterator[Scores]:
         """Compute the replies' log-probabilities, one micro-batch at a time. Run each one's backward pass at once."""

@@ -2,28 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.checkpoint import checkpoint
-
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.model.logprobs import token_scores
 from tjpo_gym.agents.model.packed_model import PackedModel, Place
 from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
-from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
+from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores
 from tjpo_gym.agents.rendering.renderer import Renderer
 from tjpo_gym.agents.sampling.engine import Completer, Completion, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.errors import InputError
 from tjpo_gym.records import CountedText, Message, PendingReply, Policy, Reply, ReplyRules, Turn
 from tjpo_gym.rollout.runner import map_turns
-
-_CPU_LOGITS_AT_ONCE = 2**20  # What stays in its cache.
-_GPU_LOGITS_AT_ONCE = 2**25
 
 
 class FreeTextReply(NamedTuple):
@@ -43,9 +38,15 @@ class FreeTextPolicy(LanguagePolicy):
         self._config = config
 
     def sampler(self, engine: Completer | None = None) -> Policy:
-        options: dict[str, Any] = {"batch_size": self._config.decode_batch_size}
-        engine = engine or LocalEngine(self.packed, self.tokenizer, reply_format=self.renderer.reply_format, **options)
-        return partial(self._replies, engine)
+        return partial(self._replies, (engine or self.local_engine()).complete, None)
+
+    def streaming_sampler(self, engine: LocalEngine | None = None) -> Policy:
+        engine = engine or self.local_engine()
+        return partial(self._replies, engine.start, engine.finish_some)
+
+    def local_engine(self) -> LocalEngine:
+        size = self._config.decode_batch_size
+        return LocalEngine(self.packed, self.tokenizer, batch_size=size, reply_format=self.renderer.reply_format)
 
     def score(self, replies: Sequence[FreeTextReply], *, entropy: bool = False) -> Iterator[Scores]:
         # The last token is only predicted, so the model need not read it.
@@ -54,6 +55,7 @@ class FreeTextPolicy(LanguagePolicy):
             readers[prompt, tokens[:-1]].append(index)
         queries = [Query(prompt, [read]) for prompt, read in readers]
         prefix = PrefixCache() if self.packed.repeats_a_prefix(queries) else None
+        score = partial(token_scores, temperature=self.decoding.temperature, entropy=entropy)
         for rows in self.packed.micro_batches(queries, prefix):
             indices: list[int] = []
             sources: list[int] = []
@@ -64,8 +66,8 @@ class FreeTextPolicy(LanguagePolicy):
                     indices += readers[prompt, read]
                     sources += own * len(readers[prompt, read])
             targets = [token for index in indices for token in replies[index].tokens]
-            scores = self._scores(self.packed.forward(rows, list(places), prefix)[0], sources, targets, entropy)
-            yield Scores(indices, *scores)
+            # The logits get no name, which would keep them alive into the next pass.
+            yield Scores(indices, *score(self.packed.forward(rows, list(places), prefix)[0], sources, targets))
         if prefix:
             prefix.backward()
 
@@ -100,28 +102,17 @@ class FreeTextPolicy(LanguagePolicy):
         text.is_cut = len(tokens) >= request.max_tokens and not ends and tokens[-1] not in request.stop_tokens
         return text
 
-    def _scores(
-        self, logits: torch.Tensor, sources: list[int], targets: list[int], entropy: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        # Apart from `score`, whose frame would keep tensors of the vocabulary's size alive into the next pass.
-        measure = partial(_normalizers_and_entropies, temperature=self.decoding.temperature, entropy=entropy)
-        at_once = _CPU_LOGITS_AT_ONCE if logits.is_cpu else _GPU_LOGITS_AT_ONCE
-        parts = logits.split(max(1, at_once // logits.shape[1]))
-        # Each part's softmax is made again in the backward pass. Kept, they would be several fp32 copies of the logits.
-        measured = [
-            checkpoint(measure, part, use_reentrant=False) if len(parts) > 1 else measure(part) for part in parts
-        ]
-        normalizers, entropies = torch.cat(measured)[sources].T
-        return logits[sources, targets].float() / self.decoding.temperature - normalizers, entropies
-
-    def _replies(self, engine: Completer, turns: Sequence[Turn]) -> list[Any]:
+    def _replies(
+        self, complete: Callable[..., Sequence[Any]], advance: Callable[[], None] | None, turns: Sequence[Turn]
+    ) -> list[Any]:
         requests = map_turns(self._request, turns)
-        results = engine.complete(requests)
+        results = complete(requests)
         if len(results) != len(requests):
             raise InputError(f"the engine must complete each of {len(requests)} requests; it gave {len(results)}.")
+        readers = [partial(self._reply, *asked) for asked in zip(turns, requests, strict=True)]
         return [
-            PendingReply(one, partial(self._reply, *asked)) if isinstance(one, Future) else self._reply(*asked, one)
-            for asked, one in zip(zip(turns, requests, strict=True), results, strict=True)
+            PendingReply(result, read, advance) if isinstance(result, Future) else read(result)
+            for read, result in zip(readers, results, strict=True)
         ]
 
     def _reply(self, turn: Turn, request: Request, completion: Completion) -> Reply:
@@ -139,10 +130,3 @@ class FreeTextPolicy(LanguagePolicy):
         rules: ReplyRules = turn.info.get("reply_rules", ReplyRules())
         limit = min(rules.max_tokens or self._config.max_reply_tokens, self._config.max_reply_tokens)
         return self.request_for(turn.observation, rules._replace(max_tokens=limit), seed_of(turn.rng))
-
-
-def _normalizers_and_entropies(logits: torch.Tensor, *, temperature: float, entropy: bool) -> torch.Tensor:
-    scaled = logits.float() if temperature == 1 else logits.float() / temperature
-    normalizers = scaled.logsumexp(dim=1)
-    entropies = entropies_of(scaled - normalizers[:, None]) if entropy else torch.zeros_like(normalizers)
-    return torch.stack([normalizers, entropies], dim=1)

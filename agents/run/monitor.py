@@ -124,7 +124,7 @@ class Monitor:
         if (line["sampler_gap"] or 0) > MAX_ENGINE_GAP:
             self._warn_once(
                 f"the sampler's log-probabilities are over {MAX_ENGINE_GAP} from the trainer's; check that the engine "
-                "has this run's weights, and that nothing else sends it any."
+                "has this run's weights, and that nothing else sends it any. If it has, try --no-overlap."
             )
 
     def _track(self, iteration: int, values: Mapping[str, Any]) -> None:

@@ -1,81 +1,101 @@
-"""Counts a run's memory and disk from its model's config, and refuses at once one that cannot fit."""
+"""Fits a run's passes into its device's memory, and refuses at once one whose memory or disk cannot suffice."""
 
 import math
 import os
 import shutil
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
-from transformers.utils import find_adapter_config_file
 
 from tjpo_gym.agents.config import TrainConfig
+from tjpo_gym.agents.model import devices
 from tjpo_gym.agents.model.precision import uses_bf16
+from tjpo_gym.agents.model.sizes import Sizes, read_sizes
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.errors import InputError
-from tjpo_gym.store.disk import read_json
 from tjpo_gym.store.run_folder import CHECKPOINTS
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GB = 1e9
-_SHARE_FOR_THE_STATE = 0.75  # Of a device. The rest is for the passes.
+_SHARE_FOR_THE_STATE = 0.6  # Of a device, in advice. The rest is for the passes.
+_USABLE = 0.9  # Of the memory. The rest is for fragments, masks and the libraries' workspaces.
+_MIN_TOKEN_BUDGET = 512
+_ADVISED_RANK = 16
+_RATE_UNDER_LORA = 10  # Times that of full weights, by the usual rule.
 
 
-def require_resources(config: TrainConfig, source: str, parallel: DataParallel, run: Path, *, has_engine: bool) -> None:
-    """Raise if what a run is certain to need does not fit. The passes need more. The tiny model has no `source`."""
-    trained, frozen = _count_weights(source, config.lora_rank) if source else (0, 0)
-    model = 4 * trained
-    checkpoint = model * (4 if config.kl_weight else 3)  # With Adam's two moments, and the reference.
-    state = checkpoint + model if config.iterations or config.warm_start_steps else model  # With the gradient.
-    state += frozen * (2 if uses_bf16(config) else 4)
+def fit_resources(
+    config: TrainConfig, source: str, parallel: DataParallel, run: Path, *, has_engine: bool
+) -> TrainConfig:
+    """Return the settings under which the passes fit, or raise if none do. The tiny model has no `source`."""
+    sizes = read_sizes(source, config.lora_rank) if source else Sizes()
     memory = _host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if parallel.device.type == "cuda":
-        memory = _gpu_memory(parallel.device)
-    own_state = state / parallel.size if parallel.is_sharded else state
-    if own_state > memory:
-        smaller = "a smaller --model" if frozen else "--lora-rank 16 with --precision bf16"
+        memory = devices.free_memory(parallel.device)
+    shards = parallel.size if parallel.is_sharded else 1
+    least = replace(config, gradient_checkpointing=config.gradient_checkpointing is not False)
+    least = replace(least, token_budget=min(config.token_budget, _MIN_TOKEN_BUDGET))
+    if memory_needed(least, sizes, shards) > memory:
         raise InputError(
-            f"the weights and the optimizer's state take {own_state / _GB:.1f} GB in each process, which has "
-            f"{memory / _GB:.1f} GB on {parallel.device.type}. Use {smaller}, or --sharding fsdp under torchrun on "
-            f"{math.ceil(state / (_SHARE_FOR_THE_STATE * memory))} or more devices of this size."
+            f"the weights, the optimizer's state and a short pass take {memory_needed(least, sizes, shards) / _GB:.1f} "
+            f"GB in each process, which has {memory / _GB:.1f} GB on {parallel.device.type}. "
+            f"Use {_cures(least, source, sizes, memory)}."
         )
+    if parallel.rank == 0:
+        _require_disk(config, sizes, run, has_engine=has_engine)
 
+    def fits(candidate: TrainConfig) -> bool:
+        return memory_needed(candidate, sizes, shards) <= _USABLE * memory
+
+    # Half the budget costs less time than checkpointing does. A lower one would also share fewer prefixes.
+    halved = replace(config, token_budget=max(config.token_budget // 2, least.token_budget))
+    for candidate in (config, halved):
+        if fits(candidate):
+            return candidate
+    config = replace(config, gradient_checkpointing=least.gradient_checkpointing and sizes.can_checkpoint)
+    while not fits(config) and config.token_budget > least.token_budget:
+        config = replace(config, token_budget=max(config.token_budget // 2, least.token_budget))
+    return config
+
+
+def memory_needed(config: TrainConfig, sizes: Sizes, shards: int = 1) -> float:
+    """Count the bytes of the weights, their state and one pass, as if all its tokens were scored."""
+    width = 2 if uses_bf16(config) else 4
+    if not (config.iterations or config.warm_start_steps):
+        return (4 * sizes.trained + width * sizes.frozen) / shards
+    state = _checkpoint_bytes(config, sizes) + 4 * sizes.trained + width * sizes.frozen  # With the gradient.
+    rounded = 2 * sizes.trained if width == 2 else 0  # Autocast's copy.
+    activations = sizes.checkpointed if config.gradient_checkpointing else sizes.activations
+    return (state + rounded) / shards + config.token_budget * width * (activations + 2 * sizes.vocabulary)
+
+
+def _checkpoint_bytes(config: TrainConfig, sizes: Sizes) -> int:
+    return 4 * sizes.trained * (4 if config.kl_weight else 3)  # With Adam's two moments, and the reference.
+
+
+def _cures(least: TrainConfig, source: str, sizes: Sizes, memory: float) -> str:
+    cure = "a smaller --model"
+    if not sizes.frozen and memory_needed(least, read_sizes(source, _ADVISED_RANK)) <= _USABLE * memory:
+        cure = f"--lora-rank {_ADVISED_RANK} --learning-rate {_RATE_UNDER_LORA * least.learning_rate:g}"
+    count = math.ceil(memory_needed(least, sizes) / (_SHARE_FOR_THE_STATE * memory))
+    return f"{cure}, or --sharding fsdp under torchrun on {count} or more devices of this size"
+
+
+def _require_disk(config: TrainConfig, sizes: Sizes, run: Path, *, has_engine: bool) -> None:
     # A new checkpoint is written before an old one is deleted. Those of a resumed run are on the disk already.
     saves = math.ceil(config.iterations / config.checkpoint_every) + bool(config.warm_start_steps)
     held = len(list(run.glob(f"{CHECKPOINTS}/[!.]*"))) if config.resume else 0
-    disk = max(min(config.keep_checkpoints + 1, saves) - held, 0) * checkpoint + model * (3 if has_engine else 1)
+    disk = max(min(config.keep_checkpoints + 1, saves) - held, 0) * _checkpoint_bytes(config, sizes)
+    disk += 4 * sizes.trained * (3 if has_engine else 1)
     free = shutil.disk_usage(run / CHECKPOINTS if (run / CHECKPOINTS).is_dir() else run).free
-    if disk > free and parallel.rank == 0:
+    if disk > free:
         raise InputError(
             f"the run needs {disk / _GB:.1f} GB of disk, and {run} has {free / _GB:.1f}. "
             "Use a lower --keep-checkpoints, --lora-rank 16, or an --out on another disk."
         )
 
 
-def _count_weights(source: str, lora_rank: int) -> tuple[int, int]:
-    """Count the trained and the frozen weights without loading any. Loading reports whatever goes wrong here."""
-    with suppress(Exception):
-        if file := find_adapter_config_file(source):
-            adapter = read_json(Path(file))
-            return _count_weights(adapter["base_model_name_or_path"], adapter["r"])
-        settings = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
-        if not lora_rank:
-            return model.num_parameters(), 0
-        head = model.get_output_embeddings()
-        linear = [one for one in model.modules() if isinstance(one, torch.nn.Linear | Conv1D) and one is not head]
-        return lora_rank * sum(sum(one.weight.shape) for one in linear), model.num_parameters()
-    return 0, 0
-
-
 def _host_memory() -> float:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
     return min(psutil.virtual_memory().total + psutil.swap_memory().total, int(limit) if limit.isdigit() else 2**63)
-
-
-def _gpu_memory(device: torch.device) -> float:
-    """Return what other processes, such as a vLLM server, have left."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -20,6 +21,7 @@ from tjpo_gym.agents.model.reference import Reference
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run import monitor, training_state
+from tjpo_gym.agents.run.overlap import side_by_side
 from tjpo_gym.agents.run.samplers import Samplers
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.cases import KnownCases, Template
@@ -71,6 +73,8 @@ class Run:
         self._saved = saved
         self.credit = credit
         self.sampler = samplers.sampler
+        self.overlaps = config.overlap and samplers.has_engine
+        self.side_by_side = partial(side_by_side, signals, parallel.device)
         self.progress = read_progress(saved)
         self.last_evaluation: Evaluation | None = None  # Of the present weights.
         self._reference: Reference | None = None

@@ -28,6 +28,7 @@ class Samplers:
         self._parallel = parallel
         self._engine = engine
         self._folder = folder
+        self.has_engine = bool(engine) and isinstance(policy, FreeTextPolicy)
 
     def __enter__(self) -> None:
         pass
@@ -40,14 +41,14 @@ class Samplers:
 
     @contextmanager
     def sampler(self, decoding: Decoding) -> Iterator[Policy]:
-        """Yield a policy for `GroupRunner`. The weights must not change within the block."""
+        """Yield a policy for `GroupRunner`. Only an engine's still serves once the weights have changed."""
         policy = self._policy.decoded_with(decoding)
         if self._engine and isinstance(policy, FreeTextPolicy):
             self._send(self._engine)
             yield policy.sampler(self._engine)
         else:
             with self._parallel.unsharded(policy.packed):
-                yield policy.sampler()
+                yield policy.streaming_sampler()
 
     @torch.no_grad()
     def measure_gap(self, engine: Engine) -> float:
@@ -65,7 +66,7 @@ class Samplers:
         model = self._parallel.for_saving(self._policy.model)
         if self._parallel.rank == 0:
             with atomically(self._folder, durable=False) as unfinished:
-                save_pretrained(model, None, unfinished)
+                save_pretrained(model, None, unfinished, engine.dtype if isinstance(engine, VllmEngine) else None)
         self._parallel.barrier()
         engine.update_weights(self._folder)
         self._parallel.barrier()

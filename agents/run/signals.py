@@ -18,6 +18,7 @@ class Signals:
 
     def __init__(self) -> None:
         self._deferring = False
+        self._is_expendable = False
         self._pending = 0
 
     def __enter__(self) -> "Signals":
@@ -49,7 +50,21 @@ class Signals:
         if pending:
             raise Interrupted(pending)
 
+    @contextmanager
+    def expendable(self) -> Iterator[None]:
+        """Within `deferred`, let a signal end this block at once. It is still held for the outer one."""
+        if self._pending:
+            raise Interrupted(self._pending)
+        self._is_expendable = True
+        try:
+            yield
+        finally:
+            self._is_expendable = False
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._deferring or self._pending == number == signal.SIGINT:
             raise Interrupted(number)
         self._pending = number
+        if self._is_expendable:
+            self._is_expendable = False  # A repeated SIGTERM must not cut the environments' closing short.
+            raise Interrupted(number)

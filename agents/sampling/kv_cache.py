@@ -60,7 +60,7 @@ class SharedKVCache:
         """Run the last token of each running reply, and the draft after it. Drafts have one length."""
         needed = max(len(self._prompts[i]) + len(tokens) + len(drafts[i]) for i, tokens in replies.items())
         if needed > self._block.shape[4]:
-            self._make_room(self._block[:, :, 0], 0, needed * 3 // 2)
+            self._make_room(self._block[:, :, 0], len(replies), needed * 3 // 2)
         keys = [(self._row_of[i], self._prompts[i] + tokens, drafts[i]) for i, tokens in replies.items()]
         branches = list(dict.fromkeys(keys))
         # A branch stays in its row if it can, so that few rows are copied.
@@ -102,7 +102,8 @@ class SharedKVCache:
             return
         if self._row_of:
             width = max(width, old_width)
-            rows = old_rows if rows <= old_rows else max(rows, old_rows * 3 // 2)
+            # A wider block gives up its idle rows, or it would come to have the most rows at the greatest width.
+            rows = max(rows, 1 + max(self._row_of.values()), old_rows * 3 // 2 if rows > old_rows else 0)
         else:  # Nothing is to be copied, so the two need not exist at once.
             old = self._block = None
         layers, _, heads, _, features = states.shape

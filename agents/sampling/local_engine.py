@@ -1,9 +1,12 @@
 """Our own generation engine: prefill and decode on the trainer's model, in the trainer's process."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -11,10 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
+from tjpo_gym.agents.model.devices import free_memory
 from tjpo_gym.agents.model.linear import for_sampling, replacing_layers
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
+from tjpo_gym.agents.model.sizes import cached_numbers
 from tjpo_gym.agents.sampling.drafts import Drafter
 from tjpo_gym.agents.sampling.engine import Completion, Decoding, Request, StopRule, require_finite, stream_of
 from tjpo_gym.agents.sampling.kv_cache import PaddedKVCache, SharedKVCache
@@ -22,6 +27,9 @@ from tjpo_gym.replies import TAGS, ReplyFormat
 
 _DRAW_BLOCK = 128
 _SHARE_FREE_FOR_A_PREFILL = 0.25  # Of the rows. Each prefill is a pass, so it waits until several prompts can join.
+_PASSES_THAT_A_TURN_WAITS = 16
+# Of a GPU's free memory, for the running replies, and again for finished ones. While growing, a cache triples.
+_SHARE_FOR_A_CACHE = 0.2
 
 
 @dataclass(eq=False)
@@ -33,6 +41,7 @@ class Job:
     tokens: Tokens = ()
     logprobs: list[float] = field(default_factory=list)
     is_done: bool = False
+    completion: Future[Completion] = field(default_factory=Future)
 
 
 class LocalEngine:
@@ -53,22 +62,39 @@ class LocalEngine:
         self._batch_size = batch_size
         self._stop = StopRule(tokenizer, reply_format)
         self._drafter = Drafter()
-        self._prefix_cache = PrefixCache()
+        self._layers = for_sampling(packed.model, packed.dtype)
+        room = _SHARE_FOR_A_CACHE * free_memory(packed.model.device)
+        self._max_cached_tokens = room / (cached_numbers(packed.config) * packed.dtype.itemsize)
+        self._prefix_cache = PrefixCache(self._max_cached_tokens)
         self._shared = SharedKVCache(packed, self._prefix_cache)
         self._kv_cache: SharedKVCache | PaddedKVCache = self._shared  # That of the running jobs.
-        self._layers = for_sampling(packed.model, packed.dtype)
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
+        futures = self.start(requests)
+        while self.is_busy:
+            self.finish_some()
+        return [future.result() for future in futures]
+
+    def start(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        """Queue the requests, which `finish_some` then works on."""
+
         def order(index: int) -> tuple[int, Tokens]:  # Like prompts share a prefix, and like lengths need no padding.
             return 0 if self._can_share(requests[index]) else len(requests[index].prompt), requests[index].prompt
 
         jobs = {index: self.submit(requests[index]) for index in sorted(range(len(requests)), key=order)}
+        return [jobs[index].completion for index in range(len(requests))]
+
+    def finish_some(self) -> None:
+        """Sample until a reply is done, and a little longer, so that several episodes' next prompts share a prefill."""
+        passes_left = math.inf
         with self._sampling():
-            while self.is_busy:
-                self._run_one_pass()
-        return [Completion(jobs[index].tokens, tuple(jobs[index].logprobs)) for index in range(len(requests))]
+            # While prompts wait, or the batch takes none, a next turn would gain nothing by coming now.
+            while self.is_busy and (passes_left > 0 or self._waiting or self._kv_cache is not self._shared):
+                if any(job.is_done for job in self._run_one_pass()):
+                    passes_left = min(passes_left, _PASSES_THAT_A_TURN_WAITS)
+                passes_left -= 1
 
     def submit(self, request: Request) -> Job:
         """Queue a request, which `advance` then works on."""
@@ -149,8 +175,11 @@ class LocalEngine:
 
     def _admitted(self) -> list[Job]:
         """Take the waiting jobs that are to start now. A padded batch takes none once it runs."""
-        free = self._batch_size - len(self._running)
-        if not self._waiting or free < min(len(self._waiting), _SHARE_FREE_FOR_A_PREFILL * self._batch_size):
+        if not self._waiting:
+            return []
+        rows = self._rows()
+        free = rows - len(self._running)
+        if free < min(len(self._waiting), _SHARE_FREE_FOR_A_PREFILL * rows):
             return []
         first = self._waiting[0].request
         shares = self._can_share(first)
@@ -167,6 +196,12 @@ class LocalEngine:
                 break
             jobs.append(self._waiting.popleft())
         return jobs
+
+    def _rows(self) -> int:
+        """Count the replies that there is room for, if each were as long as the longest that may be among them."""
+        jobs = chain(self._running, islice(self._waiting, self._batch_size))
+        longest = max(len(job.request.prompt) + job.request.max_tokens for job in jobs)
+        return max(1, int(min(self._batch_size, self._max_cached_tokens / longest)))
 
     def _extend(self, row_of: dict[Job, int], decoding: Decoding, logits: Tensor, drafts: dict[Job, Tokens]) -> None:
         """Draw a token for each reply from (rows, tokens, vocabulary), and more while its draft holds."""
@@ -192,6 +227,7 @@ class LocalEngine:
                 job.is_done = self._stop.ends(job.request, job.tokens)
                 if job.is_done:
                     self._kv_cache.release(job, job.tokens)
+                    job.completion.set_result(Completion(job.tokens, tuple(job.logprobs)))
                 elif drafts[job][column : column + 1] == (token,):
                     guessed.append(job)
             if not guessed:

@@ -11,6 +11,8 @@ from threading import BoundedSemaphore, Thread
 from typing import Any
 
 import httpx2
+import torch
+from safetensors import safe_open
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from tjpo_gym.agents.sampling.engine import Completion, Request, StopRule
@@ -27,7 +29,8 @@ _FIXED_PARAMETERS = {"top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True, "lo
 _CURES = {
     "/server_info": "Start it with VLLM_SERVER_DEV_MODE=1.",
     "/v1/load_lora_adapter": "It needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, a --max-lora-rank of at "
-    "least the adapter's, and the run's folder under the same path.",
+    "least the adapter's, the run's folder under the same path, and for a mixture's experts "
+    "--enable-mixed-moe-lora-format.",
     "/collective_rpc": "It needs the run's folder under the same path.",
 }
 
@@ -97,6 +100,11 @@ class VllmEngine:
         self._slots = BoundedSemaphore(batch_size)
         self._is_closed = False
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the server's weights, beyond which none need be sent."""
+        return getattr(torch, self._server.settings["dtype"].removeprefix("torch."))
+
     def require_model(self, config: Any) -> None:
         """Refuse a server whose model has another shape than this Hugging Face config, before weights can ruin it."""
         name = self._server.settings["model"]
@@ -118,9 +126,16 @@ class VllmEngine:
             return
         if is_adapter:  # Loaded anew, it gets a new id, so no worker can mistake its copy for the present one.
             call("/v1/unload_lora_adapter", {"lora_name": self._name}, may_be_absent=True)
-            call("/v1/load_lora_adapter", {"lora_name": self._name, "lora_path": path})
+            with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+                # peft keeps the adapters of a layer's experts in one tensor.
+                is_fused = any(".experts.lora_" in name for name in file.keys())  # noqa: SIM118
+            call("/v1/load_lora_adapter", {"lora_name": self._name, "lora_path": path, "is_3d_lora_weight": is_fused})
         else:
-            call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+            call("/pause?mode=wait", {})
+            try:
+                call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+            finally:
+                call("/resume", {})
         for pause in (0.0, *_PAUSES):  # It holds keys and values that the old weights made.
             time.sleep(pause)
             if call("/reset_prefix_cache", {})["success"]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 
@@ -14,6 +15,7 @@ from tjpo_gym import Episode, Group, Step
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.cases import KnownCases, derive_cases, is_blocked
+from tjpo_gym.envs.helpdesk import make_task
 from tjpo_gym.store.logs import read_metrics
 from tjpo_gym.templates import Commands, Tools, Verbs
 from tjpo_gym.wrappers.interventions import OUTAGES
@@ -34,7 +36,7 @@ def wins(*routes, write=call):
 
 
 def offered(known):
-    return {(offer["case"].blocked, offer["case"].seed) for offer in known.offers(range(200)).values()}
+    return {(case.blocked, case.seed) for offer in known.offers(range(200)).values() for case in offer["cases"]}
 
 
 def test_only_what_a_win_of_that_kind_has_done_without_is_taken_down():
@@ -81,6 +83,18 @@ def test_a_group_has_one_outage_in_a_wording_that_the_evaluation_lacks_and_the_p
         {True, False},
         set(),
     )
+
+
+def test_an_outage_hits_the_tool_that_is_tried_first_unless_it_is_held_out_and_leaves_the_others():
+    config = TrainConfig(env="tjpo_gym/Helpdesk-v0", outage_rate=1, held_out_outages=("search",), reply_format="raw")
+    env = Environments(config, None, None).for_training()
+    for seed in range(12):
+        task = make_task(env.reset(seed=seed)[1]["task_id"].partition(" without ")[0])
+        for first, second in permutations(task.plans().values(), 2):
+            env.reset(seed=seed)
+            is_down = not env.step(first[0])[4]["action_valid"]
+            assert is_down == ("search" not in first[0])
+            assert not is_down or [env.step(command) for command in second][-1][4]["is_success"]
 
 
 @pytest.mark.slow

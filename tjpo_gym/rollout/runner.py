@@ -170,9 +170,9 @@ class GroupRunner:
 
             started = time.monotonic()
             asked |= _ask(policy, turns, lambda i: StepContext(resets[i], starts[i], len(steps[i]) + 1))
+            arrived = _take_arrived(asked, waits=not running)
             # A slow policy gains much from a full batch, so it is worth a longer wait.
             patience = max(_PATIENCE, (time.monotonic() - started) / 4)
-            arrived = _take_arrived(asked, waits=not running)
             running |= arrived
             actions = {i: reply.text for i, reply in arrived.items()}
             results = envs.call("step", actions, _PATIENCE_WITH_PENDING_REPLIES if asked else patience)
@@ -259,9 +259,12 @@ def _ask(policy: Policy, turns: dict[int, Turn], context_of: Callable[[int], Ste
 
 def _take_arrived(asked: dict[int, Reply | PendingReply], *, waits: bool) -> dict[int, Reply]:
     """Take out all the replies that there are. With `waits`, that is at least one."""
-    futures = [one.future for one in asked.values() if isinstance(one, PendingReply)]
-    if waits and len(futures) == len(asked):
-        wait(futures, return_when=FIRST_COMPLETED)
+    pending = [one for one in asked.values() if isinstance(one, PendingReply) and not one.future.done()]
+    if pending and len(pending) == len(asked):
+        if pending[0].advance:
+            pending[0].advance()
+        elif waits:
+            wait([one.future for one in pending], return_when=FIRST_COMPLETED)
     arrived = {i: asked.pop(i) for i, one in list(asked.items()) if isinstance(one, Reply) or one.future.done()}
     return {i: one if isinstance(one, Reply) else one.to_reply(one.future.result()) for i, one in arrived.items()}
 

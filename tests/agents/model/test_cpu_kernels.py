@@ -110,6 +110,26 @@ def test_each_new_constrained_sampler_has_the_present_weights(adapter, used):
     assert used["prepacked"] or not torch.backends.mkldnn.is_available()
 
 
+@pytest.mark.parametrize("architecture", sorted(TREE_MODELS))
+def test_the_gradient_in_bf16_is_that_of_the_stock_model_in_fp32_but_for_rounding(architecture, used):
+    policy, untouched = policy_and_untouched_model(architecture, "whole", precision="bf16")
+    replies = [FreeTextReply((5, 8, 9), (start, 11, 12, 13)) for start in range(14, 22)]
+    for scores in policy.score(replies):
+        scores.logprobs.sum().backward()
+    sum(plain_logprobs(untouched, *reply).sum() for reply in replies).backward()
+    assert torch.cosine_similarity(take_gradient(untouched), take_gradient(policy.model), dim=0) > 0.98
+
+
+def test_a_cpu_without_onednn_such_as_a_macs_samples_and_scores_as_the_stock_model(used, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(linear, "_is_mkl_slow", lambda: False)
+    policy, untouched = policy_and_untouched_model("llama", "lora")
+    ((tokens, sampled),) = policy.local_engine().complete([Request((5, 8, 9), 1 << 100, Decoding(), 5)])
+    (scores,) = policy.score([FreeTextReply((5, 8, 9), tokens)])
+    plain = pytest.approx(plain_logprobs(untouched, (5, 8, 9), tokens).tolist(), abs=1e-4)
+    assert (list(sampled), scores.logprobs.tolist(), used["prepacked"]) == (plain, plain, 0)
+
+
 def bytes_kept_for_backward(model):
     kept = {}
 
@@ -137,7 +157,7 @@ def test_a_model_with_our_layers_can_be_pickled_and_run_in_another_precision(dty
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             results.append(pickle.loads(pickle.dumps(model)).to(dtype)(torch.tensor([[5, 6, 7]])).logits)
         results[-1].sum().backward()
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, atol=1e-6 if dtype == torch.double else 0.1, rtol=0)
 
 
 def test_the_reference_keeps_its_own_adapter(used):

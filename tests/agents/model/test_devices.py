@@ -5,6 +5,7 @@ from plain import settings
 from support import SOKOBAN
 from tjpo_gym.agents import train
 from tjpo_gym.agents.model.devices import choose_device, memory_advice
+from tjpo_gym.agents.model.precision import uses_bf16
 
 
 @pytest.mark.parametrize(
@@ -14,14 +15,21 @@ from tjpo_gym.agents.model.devices import choose_device, memory_advice
         ("cuda", {}, "cuda"),
         ("cuda", {"device": "cpu"}, "cpu"),
         ("cuda", {"device": "cuda:1"}, "cuda:1"),
-        ("mps", {}, "mps"),
-        ("mps", {"model": None}, "cpu"),
+        ("mps", {}, "cpu"),
+        ("mps", {"device": "mps"}, "mps"),
     ],
 )
 def test_the_device_is_the_best_one_present_unless_another_is_named(monkeypatch, present, changes, chosen):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: present and torch.device(present))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     assert choose_device(settings(**changes)) == torch.device(chosen)
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_card_without_bf16_does_not_emulate_it_even_for_a_stored_run(monkeypatch, has_bf16):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16 or including_emulation)
+    assert uses_bf16(settings(precision="bf16")) == has_bf16
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from plain import (
     token_scores,
     watch_passes,
 )
-from tjpo_gym import Turn
+from support import Walk
+from tjpo_gym import GroupRunner, Turn
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.policy.free_text import FreeTextReply
 from tjpo_gym.agents.sampling.engine import Decoding, Request, seed_of
@@ -86,12 +87,44 @@ def test_replies_that_join_leave_and_outgrow_a_running_batch_are_those_sampled_a
         assert job.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
 
+class Chatter(Walk):
+    def step(self, action):
+        self.place += 1
+        return f"{self.text()} desk", 0.0, False, self.place == 6, {}
+
+
+def test_an_episode_that_need_not_wait_for_the_longest_reply_is_the_same_in_fewer_passes():
+    policy = random_policy(replies="free", max_reply_tokens=400)
+    policy.renderer.stop_tokens = (7, 8, 9, 10, 11, 12)
+    played, passes = [], []
+    shapes = watch_passes(policy.model)
+    for sampler in (policy.sampler(), policy.streaming_sampler()):
+        shapes.clear()
+        (group,) = GroupRunner(Chatter, group_size=8).collect(sampler, [0])
+        played.append([[step.extra.reply for step in episode.steps] for episode in group.episodes])
+        passes.append(len(shapes))
+    assert played[0] == played[1]
+    assert passes[1] < 0.8 * passes[0]
+
+
+def test_where_a_gpus_memory_is_short_fewer_replies_run_and_fewer_are_kept(monkeypatch):
+    policy = random_policy(replies="free", context="messages")
+    requests = [Request((5, 6, 7, start), start << 100, Decoding(), 6) for start in range(8, 24)]
+    expected = engine_of(policy).complete(requests)
+    of_a_token = 2 * policy.packed.config.num_hidden_layers * 16 * 4  # One head of 16 features, in fp32.
+    monkeypatch.setattr("tjpo_gym.agents.sampling.local_engine.free_memory", lambda _: 5 * 35 * of_a_token)
+    engine, shapes = engine_of(policy), watch_passes(policy.model)
+    assert [one.tokens for one in engine.complete(requests)] == [one.tokens for one in expected]
+    assert max(rows for rows, _ in shapes) == 3  # Each may come to 10 of the 35 tokens.
+    assert 0 < sum(map(len, engine._prefix_cache._kept)) <= 35
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("changes", [{}, {"token_budget": 16, "gradient_checkpointing": True}], ids=["whole", "cut"])
 def test_log_probabilities_and_gradients_equal_the_plain_ones(architecture, changes, monkeypatch):
     if changes:
         for device in ("CPU", "GPU"):
-            monkeypatch.setattr(f"tjpo_gym.agents.policy.free_text._{device}_LOGITS_AT_ONCE", 700)
+            monkeypatch.setattr(f"tjpo_gym.agents.model.logprobs._{device}_LOGITS_AT_ONCE", 700)
     policy = random_policy(architecture, replies="free", temperature=0.7, **changes)
     replies = [(5,), (6,), (5, 6, 7), (5, 6, 8), (5, 9, 7, 7), (5, 6, 7)]
     cases = [(prompt, tokens) for prompt in (PROMPTS[2], *ALIKE[:2]) for tokens in replies]

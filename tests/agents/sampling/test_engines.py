@@ -1,24 +1,31 @@
 """A user's engine, replies that arrive one by one, a server's faults, and the sampler for a GPU."""
 
 import json
+import signal
 import socket
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Event, Thread
 
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from plain import random_model, settings
 from support import SOKOBAN, Walk, tjpo
 from tjpo_gym import GroupRunner, InputError, Reply
-from tjpo_gym.agents import train
+from tjpo_gym.agents import train, trainer
 from tjpo_gym.agents.model.packed_model import PackedModel
+from tjpo_gym.agents.model.pretrained import load_pretrained, save_pretrained
 from tjpo_gym.agents.sampling import vllm_engine
-from tjpo_gym.agents.sampling.engine import Decoding, Request
+from tjpo_gym.agents.sampling.engine import Decoding, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.agents.sampling.vllm_engine import VllmEngine, VllmServer
+from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import PendingReply
 from tjpo_gym.store.logs import read_metrics
 
@@ -45,10 +52,63 @@ def config(small_model, tmp_path):
 
 
 def test_a_users_engine_gets_each_updates_weights_and_gives_the_local_engines_run(config, small_model, tmp_path):
-    ours, theirs = train(replace(config, out=tmp_path / "local")), train(config, engine=OwnCopy(small_model))
+    ours, theirs = (
+        train(replace(config, out=tmp_path / "local")),
+        train(replace(config, overlap=False), engine=OwnCopy(small_model)),
+    )
     assert (ours / "episodes.jsonl").read_bytes() == (theirs / "episodes.jsonl").read_bytes()
     for one, other in zip(read_metrics(ours), read_metrics(theirs), strict=True):
         assert (other["loss"], other["importance_weight"]) == pytest.approx((one["loss"], 1), abs=1e-4)
+
+
+def test_groups_are_played_during_the_update_by_weights_one_iteration_old(config, small_model, monkeypatch):
+    engine, update, asked = OwnCopy(small_model), trainer.update_policy, Event()
+    complete, sampled_by, before_updates = engine.complete, {}, []
+
+    def noting(requests):
+        sampled_by.update({one.seed: engine.model.lm_head.weight.clone() for one in requests})
+        asked.set()
+        return complete(requests)
+
+    def waiting(policy, reference, optimizer, steps, iteration, *more):
+        before_updates.append(policy.model.lm_head.weight.detach().clone())
+        assert iteration == 2 or asked.wait(30)  # Only rollouts beside this update can set it.
+        return update(policy, reference, optimizer, steps, iteration, *more)
+
+    def of_iteration(iteration):
+        (task,) = trainer.tasks_of(iteration, config, range(1))
+        return sampled_by[seed_of(np.random.default_rng([derive_seed("policy", 0, task), 0]))]
+
+    engine.complete = noting
+    monkeypatch.setattr(trainer, "update_policy", waiting)
+    monkeypatch.setattr(trainer, "strategy_metrics", lambda *_: asked.clear() or {})
+    lines = read_metrics(train(config, engine=engine))
+    assert [line["staleness"] for line in lines] == [0, 1, 1]
+    assert not torch.equal(*before_updates[:2])
+    assert all(torch.equal(of_iteration(i), before_updates[old]) for i, old in enumerate([0, 0, 1]))
+    assert lines[0]["sampler_gap"] < 1e-4 < abs(lines[1]["importance_weight"] - 1)
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ConnectionError])
+def test_a_signal_or_an_error_beside_an_update_ends_the_rollouts_and_saves_the_update(config, small_model, fault):
+    engine = OwnCopy(small_model)
+    complete, calls = engine.complete, []
+
+    def failing(requests):
+        calls.append(requests)
+        if len(calls) == 3:  # An episode has two steps, so this is the next iteration's first.
+            if fault is ConnectionError:
+                raise fault
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(600)
+        return complete(requests)
+
+    engine.complete = failing
+    with pytest.raises(fault):
+        train(config, engine=engine)
+    assert (len(read_metrics(config.out)), (config.out / "checkpoints/iteration-000001").is_dir()) == (1, True)
+    lines = read_metrics(train(replace(config, resume=True), engine=engine))
+    assert [line["staleness"] for line in lines] == [0, 0, 1]
 
 
 def test_an_engine_with_stale_weights_is_corrected_for_and_named(config, small_model, caplog):
@@ -137,6 +197,25 @@ def test_a_reply_goes_on_after_a_tag_in_its_thought_and_after_a_busy_answer(mock
     first, _, last = mock.posted
     assert (last["prompt"], last["max_tokens"]) == ([5, *parts[0]], 90 - len(parts[0]))
     assert last["seed"] != first["seed"]
+
+
+@pytest.mark.parametrize(("architecture", "is_fused"), [("qwen3_moe", True), ("qwen3", False)])
+def test_the_server_is_told_of_an_adapter_of_fused_experts(mock, tmp_path, architecture, is_fused):
+    save_pretrained(*random_model(architecture), tmp_path / "base")
+    model, tokenizer = load_pretrained(str(tmp_path / "base"), lora_rank=2)
+    save_pretrained(model, None, tmp_path / "adapter")
+    mock.answers += [(200, {"success": True})] * 3
+    VllmEngine(VllmServer(mock.url), tokenizer, batch_size=1).update_weights(tmp_path / "adapter")
+    assert mock.posted[1]["is_3d_lora_weight"] == is_fused
+
+
+def test_weights_for_a_server_in_bf16_take_half_the_bytes_and_leave_ours_as_they_were(tmp_path):
+    model, _ = random_model("gpt2-eager")  # Its head is tied.
+    save_pretrained(model, None, tmp_path / "whole")
+    save_pretrained(model, None, tmp_path / "half", torch.bfloat16)
+    whole, half = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "half"))
+    torch.testing.assert_close(half, {name: weight.bfloat16() for name, weight in whole.items()}, atol=0, rtol=0)
+    assert model.dtype == torch.float32
 
 
 @pytest.mark.parametrize(

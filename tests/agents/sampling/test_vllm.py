@@ -114,7 +114,7 @@ def test_a_long_prompt_draws_no_stale_sample_as_it_would_without_the_reset(engin
         engine.update_weights(folder)
         assert gap_to(folder, request, engine.complete([request])[0].result()) < 1e-3
     call = engine._server.call
-    monkeypatch.setattr(engine._server, "call", lambda at, body: {"success": 1} if "reset" in at else call(at, body))
+    monkeypatch.setattr(engine._server, "call", lambda at, body: call(at, body) if "rpc" in at else {"success": 1})
     engine.update_weights(base)
     assert gap_to(base, request, engine.complete([request])[0].result()) > 0.1
 
@@ -129,7 +129,7 @@ def test_a_seed_gives_one_reply_which_ends_with_its_stop_token(engine):
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_server_keeps_up_with_every_update(config, base, lora_rank):
-    lines = read_metrics(run := train(replace(config, lora_rank=lora_rank)))
+    lines = read_metrics(run := train(replace(config, lora_rank=lora_rank, overlap=False)))
     assert [line["sampler_gap"] < 1e-3 for line in lines] == [True] * 3
     assert [line["importance_weight"] for line in lines] == pytest.approx([1] * 3, abs=1e-3)
     tokens = torch.tensor([[5, 6, 7]])

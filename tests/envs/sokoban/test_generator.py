@@ -28,8 +28,8 @@ def test_a_seed_gives_the_level_that_gym_sokoban_gives(height, width, boxes, see
             expected = tuple("".join("# .*$@"[code] for code in row) for row in state)
         except (RuntimeError, RuntimeWarning):
             expected = None
-        level, _ = generator.generate(height, width, boxes, seed)
-        assert (level and xsb_rows(level)) == expected
+        board, _ = generator.generate(height, width, boxes, seed)
+        assert (board and xsb_rows(board.level(height))) == expected
 
 
 def test_the_callers_generators_are_untouched():

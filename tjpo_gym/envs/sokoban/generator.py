@@ -1,109 +1,136 @@
 """The levels of gym-sokoban's generator, from a seed alone.
 
-gym-sokoban carves the room and places the targets and the player. It then searches for a start by pulling the boxes
-off their targets, copying the board for every move, and nearly all of its time goes there. That search is done here
-on tuples, in the same order, so that a seed gives the same level as `generate_room` does.
+A random walk carves the room, and the player and the targets are placed at random. A search then pulls the boxes off
+their targets. The draws and the search are in gym-sokoban's order, so a seed gives the level of its `generate_room`.
 """
 
-import importlib.metadata
-import importlib.util
 import random
 import threading
+from dataclasses import dataclass
 from functools import cache
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from tjpo_gym.envs.sokoban.rules import MOVES, Cell, Level, Position, Room
+from tjpo_gym.envs.sokoban.bitboards import Bitboard, each_bit, exits_of
 
-_WALL = 0
-_TARGET = 2
-_PLAYER = 5
-_MAX_DEPTH = 299  # Both bounds are gym-sokoban's.
+_STEP_OF_A_HEADING = ((1, 0), (0, 1), (-1, 0), (0, -1))
+_HEADINGS = tuple(range(len(_STEP_OF_A_HEADING)))
+# What a step of the walk clears beside its own cell.
+_BRUSHES = (
+    ((0, -1), (0, 1)),
+    ((-1, 0), (1, 0)),
+    ((0, -1), (1, 0)),
+    ((0, -1), (1, -1), (1, 0)),
+    ((0, 1), (1, 0)),
+)
+_CHANCE_TO_TURN = 0.35
+_STEPS_FOR_A_SIDE = 1.7
+_MAX_DEPTH = 299
 _MAX_POSITIONS = 300_000
-_LOCK = threading.Lock()  # All callers share the module's random generators.
+_PLACING = np.random.RandomState()  # Seeding one takes far less time than making one.
+_LOCK = threading.Lock()
 
 
-def generate(height: int, width: int, boxes: int, seed: int) -> tuple[Level | None, int]:
+@dataclass(slots=True)
+class _Layout:
+    """Where the boxes are. One that has never moved differs from one that is back on a target."""
+
+    occupied: int
+    unmoved: int
+    closed: int  # The boxes, and the cells on which the search has had the player.
+
+
+def generate(height: int, width: int, boxes: int, seed: int) -> tuple[Bitboard | None, int]:
     """Try once. Return a level, or None if the drawn room has none, and the number of positions searched."""
+    floor = _carve(height, width, random.Random(seed))
+    free = list(exits_of(floor, width + 1))
+    if len(free) <= boxes + 1:
+        return None, 0
     with _LOCK:
-        module = _room_utils()
-        module.random.seed(seed)
-        module.np.random.seed(seed)
-        # The walk that carves the room is as long as in gym-sokoban's own environment.
-        grid = module.room_topology_generation((height, width), num_steps=int(1.7 * (height + width)))
-        try:
-            grid = module.place_boxes_and_player(grid, num_boxes=boxes, second_player=False)
-        except RuntimeError:  # Too little floor.
-            return None, 0
-    room = Room(height, width, floor=_cells(grid != _WALL), targets=_cells(grid == _TARGET))
-    start, searched = _pull_boxes_away(room, min(_cells(grid == _PLAYER)))
-    return Level(room, start) if start else None, searched
+        _PLACING.seed(seed)
+        player, *targets = (free.pop(_PLACING.randint(len(free))) for _ in range(1 + boxes))
+    return _pull_boxes_away(Bitboard(width + 1, floor, sum(targets), player, sum(targets)))
 
 
-def _pull_boxes_away(room: Room, player: Cell) -> tuple[Position | None, int]:
+def _carve(height: int, width: int, rng: random.Random) -> int:
+    heading = rng.choice(_HEADINGS)
+    cell = rng.randint(1, height - 1), rng.randint(1, width - 1)
+    steps = _steps_of_a_walk(height, width)
+    floor = 0
+    for _ in range(int(_STEPS_FOR_A_SIDE * (height + width))):
+        if rng.random() < _CHANCE_TO_TURN:
+            heading = rng.choice(_HEADINGS)
+        cell, cleared = steps[cell][heading]
+        floor |= rng.choice(cleared)
+    return floor
+
+
+@cache
+def _steps_of_a_walk(height: int, width: int) -> dict[tuple[int, int], list[tuple[tuple[int, int], list[int]]]]:
+    """For each cell and heading: the next cell, which is inside the outer wall, and what each brush clears there."""
+
+    def step(row: int, column: int) -> tuple[tuple[int, int], list[int]]:
+        row = min(max(row, 1), height - 2)
+        column = min(max(column, 1), width - 2)
+        brushed = ([(row + down, column + right) for down, right in ((0, 0), *brush)] for brush in _BRUSHES)
+        inside = ([(y, x) for y, x in cells if 0 < y < height - 1 and 0 < x < width - 1] for cells in brushed)
+        return (row, column), [sum(1 << y * (width + 1) + x for y, x in cells) for cells in inside]
+
+    return {
+        (y, x): [step(y + down, x + right) for down, right in _STEP_OF_A_HEADING] for y, x in np.ndindex(height, width)
+    }
+
+
+def _pull_boxes_away(solved: Bitboard) -> tuple[Bitboard | None, int]:
     """Play backwards, depth first, to the position that leaves all targets bare and scores highest.
 
     The score is the boxes' distance from their targets, times the pulls that it took to get there.
     """
-    homes = tuple(room.targets)
-    # gym-sokoban tells a box that has never moved from one that is back on a target, so we must too.
-    seen: set[tuple[Cell, frozenset[Cell], frozenset[Cell]]] = set()
+    stride, floor, targets, *_ = solved
+    exits = exits_of(floor, stride)
+    layouts: dict[tuple[int, int], _Layout] = {}
+    searched = best_score = 0
     best = None
-    best_score = 0
 
-    def visit(player: Cell, boxes: tuple[Cell, ...], unmoved: frozenset[Cell], pulls: int, depth: int) -> None:
-        nonlocal best, best_score
-        occupied = frozenset(boxes)
-        if depth > _MAX_DEPTH or len(seen) >= _MAX_POSITIONS or (player, occupied, unmoved) in seen:
+    def visit(player: int, layout: _Layout, boxes: dict[int, int], pulls: int, score: int, depth: int) -> None:
+        """`boxes` has each box's cell, and the target that it came from."""
+        nonlocal searched, best, best_score
+        if depth > _MAX_DEPTH or searched >= _MAX_POSITIONS:
             return
-        seen.add((player, occupied, unmoved))
-        if player not in room.targets and occupied.isdisjoint(room.targets):
-            score = pulls * sum(abs(b[0] - h[0]) + abs(b[1] - h[1]) for b, h in zip(boxes, homes, strict=True))
-            if score > best_score:
-                best = Position(player, occupied)
-                best_score = score
+        searched += 1
+        layout.closed |= player
+        occupied = layout.occupied
+        if score > best_score and not player & targets:
+            best = player, occupied
+            best_score = score
+        put_off: tuple[int, ...] = ()
+        for ahead, _, behind in exits[player]:
+            if not behind & occupied:
+                if not ahead & layout.closed:
+                    visit(ahead, layout, boxes, pulls, score, depth + 1)
+            elif not ahead & occupied:
+                put_off += (ahead,)
+                key = occupied ^ behind | player, layout.unmoved & ~behind
+                after = layouts.get(key) or layouts.setdefault(key, _Layout(*key, closed=key[0]))
+                if not ahead & after.closed:
+                    pulled = boxes.copy()
+                    pulled[player] = pulled.pop(behind)
+                    distance = (
+                        0 if after.occupied & targets else sum([_distance(*box, stride) for box in pulled.items()])
+                    )
+                    visit(ahead, after, pulled, pulls + 1, (pulls + 1) * distance, depth + 1)
+        for ahead in put_off:
+            if not ahead & layout.closed:
+                visit(ahead, layout, boxes, pulls, score, depth + 1)
 
-        row, column = player
-        exits = [
-            (ahead, (row - down, column - right))
-            for down, right in MOVES.values()
-            if (ahead := (row + down, column + right)) in room.floor and ahead not in occupied
-        ]
-        walks_left = []
-        for ahead, behind in exits:
-            if behind in occupied:
-                pulled = tuple(player if box == behind else box for box in boxes)
-                visit(ahead, pulled, unmoved - {behind}, pulls + 1, depth + 1)
-                walks_left.append(ahead)
-            else:
-                visit(ahead, boxes, unmoved, pulls, depth + 1)
-        for ahead in walks_left:
-            visit(ahead, boxes, unmoved, pulls, depth + 1)
-
-    visit(player, homes, room.targets, pulls=0, depth=1)
-    searched = len(seen)
-    seen.clear()  # `visit` refers to itself, so the set would otherwise wait for the garbage collector.
-    return best, searched
+    homes = {target: target for target in each_bit(targets)}
+    visit(solved.player, _Layout(targets, targets, closed=targets), homes, pulls=0, score=0, depth=1)
+    layouts.clear()  # `visit` refers to itself, so they would otherwise wait for the garbage collector.
+    return Bitboard(stride, floor, targets, *best) if best else None, searched
 
 
 @cache
-def _room_utils() -> Any:
-    """Load a private copy of the generator's module, whose `random` and `np.random` are not the global ones.
-
-    It is loaded by path because `import gym_sokoban` needs `pkg_resources`, which current setuptools lacks.
-    """
-    path = importlib.metadata.distribution("gym-sokoban").locate_file("gym_sokoban/envs/room_utils.py")
-    spec = importlib.util.spec_from_file_location("room_utils", str(path))
-    assert spec is not None
-    assert spec.loader is not None
-    module: Any = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.random = random.Random()
-    module.np = SimpleNamespace(**vars(np) | {"random": np.random.RandomState()})
-    return module
-
-
-def _cells(mask: np.ndarray) -> frozenset[Cell]:
-    return frozenset((row, column) for row, column in np.argwhere(mask).tolist())
+def _distance(one: int, other: int, stride: int) -> int:
+    row, column = divmod(one.bit_length() - 1, stride)
+    other_row, other_column = divmod(other.bit_length() - 1, stride)
+    return abs(row - other_row) + abs(column - other_column)

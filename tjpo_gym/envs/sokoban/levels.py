@@ -8,17 +8,17 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
-from importlib.metadata import version
 from itertools import islice
 from time import monotonic
 
 import numpy as np
 
+from tjpo_gym.envs.sokoban.bitboards import Bitboard
 from tjpo_gym.envs.sokoban.drawing import board_id, level_from_id, xsb_rows
 from tjpo_gym.envs.sokoban.generator import generate
 from tjpo_gym.envs.sokoban.level_files import read_levels
 from tjpo_gym.envs.sokoban.rules import Level
-from tjpo_gym.envs.sokoban.solver import MAX_POSITIONS, solve
+from tjpo_gym.envs.sokoban.solver import MAX_POSITIONS, search
 from tjpo_gym.errors import InputError, require_choice, require_integer
 from tjpo_gym.files import cache_folder
 from tjpo_gym.hashing import derive_seed, fingerprint
@@ -72,16 +72,20 @@ class LevelSource:
 
     def accepts(self, level: Level) -> bool:
         shape = (level.room.height, level.room.width, len(level.position.boxes))
-        return shape == (self.height, self.width, self.boxes) and split_of(level) == self.split and self._passes(level)
+        return (
+            shape == (self.height, self.width, self.boxes)
+            and split_of(level) == self.split
+            and self.passes(Bitboard.of(level))
+        )
 
-    def _passes(self, level: Level) -> bool:
+    def passes(self, board: Bitboard) -> bool:
         if not self.has_filters:
             return True
-        found = solve(level, MAX_POSITIONS)
+        found = search(board)
         return (
             found is not None
             and self.min_solution_length <= found.length <= (self.max_solution_length or found.length)
-            and self.min_solutions <= found.count <= (self.max_solutions or found.count)
+            and self.min_solutions <= found.solutions <= (self.max_solutions or found.solutions)
         )
 
 
@@ -180,7 +184,7 @@ def list_levels(source: LevelSource, count: int) -> dict[str, Level]:
 
     A list that was slow to find is kept in the user's cache.
     """
-    name = fingerprint([_LIST_VERSION, version("gym-sokoban"), astuple(source), count])
+    name = fingerprint([_LIST_VERSION, astuple(source), count])
     path = cache_folder() / "sokoban" / f"{name}.json"
     with suppress(OSError, ValueError, TypeError):
         ids, checksum = json.loads(path.read_bytes())
@@ -212,8 +216,9 @@ def _find_levels(source: LevelSource, count: int) -> dict[str, Level]:
 def _search(source: LevelSource, seeds: random.Random, known: Container[str]) -> Level | None:
     budget = MAX_GENERATOR_POSITIONS
     for _ in range(MAX_TRIES):
-        level, searched = generate(source.height, source.width, source.boxes, seeds.getrandbits(32))
-        if level is not None and board_id(level) not in known and source.accepts(level):
+        board, searched = generate(source.height, source.width, source.boxes, seeds.getrandbits(32))
+        level = board.level(source.height) if board and source.passes(board) else None
+        if level and split_of(level) == source.split and board_id(level) not in known:
             return level
         budget -= searched
         if budget < 0:

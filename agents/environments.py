@@ -18,7 +18,6 @@ from tjpo_gym.agents.wrapping import idle_settings, wrap
 from tjpo_gym.cases import Template, case_id
 from tjpo_gym.contract.conventions import admissible_actions, listed_actions, optional_attribute, raw_observation
 from tjpo_gym.contract.registry import closed_on_error, make_by_id
-from tjpo_gym.descriptors import is_incremental
 from tjpo_gym.errors import InputError, WorkerError, require_choice, warn
 from tjpo_gym.hashing import derive_seed, fingerprint
 from tjpo_gym.metrics import evenly_spaced, evenly_spaced_by_kind
@@ -104,10 +103,7 @@ class Environments:
 
     def for_training(self) -> gymnasium.Env:
         bare = self._hindered(self.config.request_rate * self.config.requests_in_rl, self.config.outage_rate)
-        descriptor = self.descriptors[self.descriptor]
-        # Any other descriptor is computed once, of the finished episode, which for a dataset has its reward only then.
-        has_features = is_incremental(descriptor) and not self._split.questions
-        return wrap(bare, self.config, self.renderer, {self.descriptor: descriptor} if has_features else None)
+        return wrap(bare, self.config, self.renderer)
 
     def for_warm_start(self, around: Callable[[gymnasium.Env], gymnasium.Env] = DryRun) -> gymnasium.Env:
         """Make a training environment for a player that is no model. By default, none of its calls runs a tool."""

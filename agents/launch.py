@@ -12,6 +12,7 @@ from tjpo_gym.agents.eval_arguments import with_test_file
 from tjpo_gym.agents.run.resuming import as_it_began, check_existing
 from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.errors import InputError
+from tjpo_gym.garbage import fewer_collections
 from tjpo_gym.records import Estimator
 from tjpo_gym.rollout.local_pool import EnvFactory
 from tjpo_gym.store import run_folder
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from tjpo_gym.agents.sampling.engine import Engine
 
 
+@fewer_collections()
 def train(
     config: TrainConfig,
     *,
@@ -99,6 +101,7 @@ def _origin(config: TrainConfig, own: Mapping[str, Any]) -> dict[str, Any]:
     return origin
 
 
+@fewer_collections()
 def load(source: str | os.PathLike[str], *, device: str = "auto", trust_remote_code: bool = False) -> "Agent":
     """Load the agent of a run folder, of one of its checkpoints, or of a folder from `tjpo export`.
 

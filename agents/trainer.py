@@ -36,7 +36,7 @@ from tjpo_gym.agents.run.run import Run
 from tjpo_gym.agents.sampling.engine import Decoding
 from tjpo_gym.coverage import EXPLORATION, Coverage, Shaped
 from tjpo_gym.credits import Credit
-from tjpo_gym.descriptors import descriptors_of
+from tjpo_gym.descriptors import describe_all
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import derive_seed
 from tjpo_gym.records import Estimator, Group, Policy, ScoredGroup, decision_points
@@ -72,7 +72,7 @@ def train_rl(
 
     def score(groups: Sequence[Group], iteration: int) -> list[ScoredGroup]:
         # A descriptor turns an episode into a vector, such as how often it gave each command.
-        described = [(group, descriptors_of(group, environments.descriptor, descriptor)) for group in groups]
+        described = [(group, describe_all(environments.descriptor, descriptor, group.episodes)) for group in groups]
         if custom_advantage:
             return [score_by(custom_advantage, *one) for one in described]
         if isinstance(credit, Coverage):

@@ -1,6 +1,6 @@
 """Puts a run's wrappers around an environment, so that it gives prompts and takes replies."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -9,10 +9,9 @@ from tjpo_gym.agents.config import DEFAULTS, TrainConfig
 from tjpo_gym.agents.rendering.renderer import Renderer
 from tjpo_gym.contract.conventions import StepLimit, is_dataset, is_program, state_of
 from tjpo_gym.contract.registry import closed_on_error
-from tjpo_gym.descriptors import Descriptor
 from tjpo_gym.records import Info
 from tjpo_gym.replies import ToolCalls
-from tjpo_gym.wrappers import AnchorState, Conversation, DescriptorFeatures, HistoryPrompt, ParseAction, Ways
+from tjpo_gym.wrappers import AnchorState, Conversation, HistoryPrompt, ParseAction, Ways
 from tjpo_gym.wrappers.program_chat import ProgramChat
 
 
@@ -20,7 +19,6 @@ def wrap(
     bare: gymnasium.Env,
     config: TrainConfig,
     renderer: Renderer | None,
-    descriptors: Mapping[str, Descriptor] | None = None,
     **which_way: Any,
 ) -> gymnasium.Env:
     """Wrap an environment, innermost first. Without a `renderer`, a prompt has no limit."""
@@ -35,8 +33,7 @@ def wrap(
         if renderer:
             bare.set_wrapper_attr("encoder", renderer)
     with closed_on_error(bare):
-        env = DescriptorFeatures(bare, descriptors) if descriptors else bare
-        env = AnchorState(env, key=state_of if config.anchor == "state" else "observation")
+        env: gymnasium.Env = AnchorState(bare, key=state_of if config.anchor == "state" else "observation")
         env = ParseAction(
             env,
             reply_format=renderer.reply_format if renderer else config.reply_format,

@@ -4,6 +4,7 @@ It needs no network: the weights are random, in the shape of Qwen2.5-1.5B. The s
 it runs a small model on a small batch, which shows only that it works. The last line is JSON.
 """
 
+import gc
 import json
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -43,7 +44,7 @@ def recipe(device: str) -> tuple[str, TrainConfig]:
         Environments(TrainConfig(preset=name), None, None)
     except InputError:
         name = "sokoban-llm"
-    config = replace(TrainConfig(preset=name), model="random-qwen", device=device)
+    config = replace(TrainConfig(preset=name), model="random-qwen", device=device, precision="bf16")
     if choose_device(config).type == "cpu":
         config = replace(config, model="random-small", groups=1, max_reply_tokens=24, minibatch_size=8)
     return name, config
@@ -76,6 +77,7 @@ def check_numerics(config: TrainConfig) -> dict[str, float]:
 def main(options: Options) -> None:
     started, (name, config) = perf_counter(), recipe(options.device)
     print(json.dumps(numerics := check_numerics(config)), flush=True)
+    gc.collect()  # The model's layers refer to themselves, so its weights are still there.
     torch.cuda.empty_cache()
 
     def left() -> float:

@@ -27,16 +27,18 @@ from tjpo_gym.agents.pipeline import make_credit
 from tjpo_gym.agents.sampling.engine import Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.agents.trainer import score_by, score_group, steps_with_advantages, update_policy
-from tjpo_gym.descriptors import descriptors_of
+from tjpo_gym.descriptors import describe_all
 from tjpo_gym.rollout.players import Expert, ExpertActions
 
-MEDIAN_LENGTH, SIGMA, ANSWER_LENGTH = 160, 0.7, 24
-EXPERT = Expert(noise=0.25)
+ANSWER_LENGTH = 24
 WORDS = "the a box is on in to left right up down go take open need first then so it must I see room find put".split()  # noqa: SIM905
 
 
 class Side:
     """What the sides have in common: the model, the environments, the script and the advantages."""
+
+    player = Expert(noise=0.25)
+    median_length, sigma = 160, 0.7  # Of a long reply.
 
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         self.environments = Environments(config, None, None)
@@ -56,7 +58,7 @@ class Side:
             return [self._call_or_answer(turn) + end for turn in turns]
         if self.config.reply_format == "raw":
             return [self._filler(turn, 1) + end for turn in turns]
-        actions = [self.encode(reply.text) for reply in EXPERT(turns)]
+        actions = [self.encode(reply.text) for reply in self.player(turns)]
         if self.config.replies == "constrained":
             return actions
         start, end = self.encode("<think>"), self.encode("</think>")
@@ -73,15 +75,15 @@ class Side:
             if self.config.base_advantage == "grpo":
                 scored.append(score_by(_grpo_of_replies, group, np.empty(0)))
             else:
-                descriptors = descriptors_of(group, name, self.environments.descriptors[name])
+                descriptors = describe_all(name, self.environments.descriptors[name], group.episodes)
                 scored.append(score_group(group, descriptors, credit, self.config.diversity_weight, self.config))
         return steps_with_advantages(scored)
 
     def _filler(self, turn: Turn, taken: int) -> list[int]:
         """Random words for the rest of a reply. A short one fills its limit, and a long one's length is log-normal."""
         length = most = self.config.max_reply_tokens
-        if most > MEDIAN_LENGTH:
-            length = min(round(turn.rng.lognormal(math.log(MEDIAN_LENGTH), SIGMA)), most)
+        if most > self.median_length:
+            length = min(round(turn.rng.lognormal(math.log(self.median_length), self.sigma)), most)
         return turn.rng.choice(self.words, max(length - taken, 1)).tolist()
 
     def _call_or_answer(self, turn: Turn) -> list[int]:
@@ -109,12 +111,13 @@ class Ours(Side):
 
     def iterate(self, tasks: Sequence[int]) -> tuple[list[Group], float]:
         """Play and learn. Returns the groups, and the mean norm of the gradients."""
-        player = self._chooser() if self.config.replies == "constrained" else self._writer()
-        groups = self.runner.collect(player, tasks)
-        del player  # Its copy of the weights and its caches, as in the trainer.
+        groups = self.runner.collect(self.sampler(), tasks)
         steps = self.steps_of(groups)
         updates = update_policy(self.policy, self.reference, self.optimizer, steps, 0, self.config, self.parallel)
         return groups, fmean(update["grad_norm"] for update in updates)
+
+    def sampler(self) -> Any:
+        return self._chooser() if self.config.replies == "constrained" else self._writer()
 
     def _chooser(self) -> Any:
         sampler = self.policy.sampler()
@@ -128,7 +131,7 @@ class Ours(Side):
     def _writer(self) -> Any:
         size = self.config.decode_batch_size
         engine = ScriptedEngine(self.policy.packed, self.tokenizer, batch_size=size)
-        sampler = self.policy.sampler(engine)
+        sampler = self.policy.streaming_sampler(engine)
 
         def play(turns: Sequence[Turn]) -> list[Reply]:
             rngs = [np.random.default_rng(index) for index in range(len(turns))]

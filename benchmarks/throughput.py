@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import shop
@@ -30,6 +30,7 @@ from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.attention import Blocks
 from tjpo_gym.agents.model.devices import choose_device
 from tjpo_gym.agents.model.packing import Query, Row
+from tjpo_gym.agents.model.precision import uses_bf16
 from tjpo_gym.agents.model.pretrained import load_pretrained
 from tjpo_gym.agents.model.tiny import train_tokenizer
 from tjpo_gym.agents.sft import gather_demonstrations
@@ -58,6 +59,8 @@ class Options:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A name or folder; or random-qwen, which has Qwen2.5-1.5B's shape and needs no download."""
     device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of both sides. By default, bf16 where the device has it."""
     repeats: int = 3
     only: tuple[str, ...] = ()
     """Keys of the comparisons to run. By default, all."""
@@ -80,7 +83,8 @@ def workloads(options: Options) -> dict[str, TrainConfig]:
     if options.recipe:
         return {"sokoban": replace(sokoban, **common), "alfworld": replace(alfworld, **common)}
     on_cpu = choose_device(replace(smol, **common)).type == "cpu"
-    common |= {"precision": "fp32", "token_budget": 2048} if on_cpu else {"precision": "bf16", "token_budget": 8192}
+    is_bf16 = uses_bf16(replace(smol, **common, precision=options.precision)) if on_cpu else options.precision != "fp32"
+    common |= {"precision": "bf16" if is_bf16 else "fp32", "token_budget": 2048 if on_cpu else 8192}
     common |= {"gradient_checkpointing": False, "max_reply_tokens": 32}
     grpo: dict[str, Any] = {"base_advantage": "grpo", "kl_weight": 0.0, "entropy_weight": 0.0, "dual_clip": None}
     grpo |= {"groups": 2 if options.quick else 4, "minibatch_size": None}
@@ -89,7 +93,7 @@ def workloads(options: Options) -> dict[str, TrainConfig]:
     return {
         "sokoban_vs_plain": replace(smol, groups=2 if options.quick else 4, **common),
         "alfworld_vs_plain": replace(
-            alfworld, groups=1, env_kwargs={"max_steps": 3 if options.quick else 10}, **common
+            alfworld, groups=1, env_kwargs={"max_steps": 3} if options.quick else {}, **common
         ),
         "vs_trl": one_turn,
         "tools_vs_trl": TrainConfig(context="messages", reply_format="tool-calls", **common | grpo | tools),

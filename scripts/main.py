@@ -1,5 +1,7 @@
 """The entry point of the `tjpo` command."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -8,6 +10,7 @@ from collections.abc import Sequence
 from traceback import format_exception
 
 from tjpo_gym.errors import InputError, NotFiniteError, WorkerError, require_choice
+from tjpo_gym.garbage import fewer_collections
 from tjpo_gym.scripts import audit, check, compare, evaluate, export, play, report, serve, solve, train
 from tjpo_gym.store.sharing import without_secrets
 from tjpo_gym.text import printable
@@ -28,8 +31,10 @@ _USAGE_ERROR = 2
 _SIGNALLED = 128
 
 
+@fewer_collections()
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    atexit.register(gc.freeze)  # Or the exit would spend a second on a last collection.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it holds few characters.
         sys.stdout.reconfigure(errors="backslashreplace")

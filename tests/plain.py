@@ -135,5 +135,6 @@ def use_cpu_kernels(monkeypatch):
     """Treat a small model as a large one, whatever the CPU."""
     monkeypatch.setattr(packed_model, "_WEIGHTS_WORTH_JOINING", 0)
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(linear, "_MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(attention, "_BLOCK", 4)

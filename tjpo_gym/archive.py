@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tjpo_gym.attempts import Attempt
+from tjpo_gym.cases import is_among
 from tjpo_gym.chat.history import Chat
 from tjpo_gym.contract.conventions import listed_actions
 from tjpo_gym.records import Episode, Group, decision_points
@@ -163,6 +164,27 @@ def spread(commands: Sequence[str], groups: Sequence[Group], advantage: float) -
             if command in listed_actions(info)
         )
         yield from (Replay(decision, advantage) for decision in islice(offers, 1))
+
+
+def corrections(group: Group, advantage: float, rng: np.random.Generator) -> Iterator[Replay]:
+    """Where a step was rejected or broke a constraint, teach a command by which a win went on from the same anchor."""
+    ways_on: dict[object, dict[str, str]] = defaultdict(dict)
+    for episode in (episode for episode in group.episodes if episode.success):
+        for (_, info), step in zip(decision_points(episode), episode.steps, strict=True):
+            if step.valid and (step is episode.steps[-1] or step.info["anchor"] != info["anchor"]):
+                ways_on[info["anchor"]][str(step.command)] = step.action
+    for episode in group.episodes:
+        tried = set()
+        for (prompt, info), step in zip(decision_points(episode), episode.steps, strict=True):
+            tried.add(step.command)
+            blocked = info.get("forbidden_commands", frozenset())
+            is_news = not blocked and "forbidden_commands" in step.info  # An outage's first refusal is no mistake.
+            if (step.valid and not step.info.get("violated")) or is_news:
+                continue
+            replies = ways_on[info["anchor"]]
+            if commands := [one for one in replies if one not in tried and not is_among(one, blocked)]:
+                command = commands[rng.integers(len(commands))]
+                yield Replay(_decision(prompt, listed_actions(info), command, replies[command]), advantage)
 
 
 def _decision(prompt: str, commands: tuple[str, ...], command: str, reply: str = "") -> Decision:

@@ -27,9 +27,14 @@ _TASKS_OF_A_NAME = 16
 
 
 def is_blocked(action: Any, case: InterventionCase) -> bool:
+    return is_among(action, case.commands)
+
+
+def is_among(action: Any, commands: frozenset[str]) -> bool:
+    """Say whether an action is one of a case's commands, which may also name a whole tool or verb."""
     if call := as_call(action):
-        return not case.commands.isdisjoint([call.name, call.command, action.strip()])
-    return isinstance(action, str) and not case.commands.isdisjoint([action.strip(), f"{verb_of(action)} ..."])
+        return not commands.isdisjoint([call.name, call.command, action.strip()])
+    return isinstance(action, str) and not commands.isdisjoint([action.strip(), f"{verb_of(action)} ..."])
 
 
 def case_id(case: InterventionCase) -> str:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from tjpo_gym.archive import MAX_STRATEGIES, Archive, Attempts, Kept, Replay, draw, spread, untried
+from tjpo_gym.archive import MAX_STRATEGIES, Archive, Attempts, Kept, Replay, corrections, draw, spread, untried
 from tjpo_gym.attempts import Attempt, AttemptReader
 from tjpo_gym.contract.conventions import is_hindered
 from tjpo_gym.hashing import derive_seed
@@ -36,6 +36,7 @@ _MIN_WEIGHT = 0.3  # A strategy that counts for less is neither replayed nor giv
 _RARE = 0.5  # A strategy's wins are replayed if it lacks more than this much of its due share.
 _RARE_LEAD = 0.08  # A lead is, in less than this share of the episodes.
 _LEAD_ADVANTAGE = 0.5
+_CORRECTION_ADVANTAGE = 1.0
 _FAITHFUL = 0.9  # A way that takes its strategy less often is taught it again.
 _FALLBACK = 0.5  # What a way's win by a spare strategy is worth.
 _MASTERED = 0.9  # Until the best strategy pays this, no way loses one that can be learned.
@@ -135,12 +136,14 @@ class Coverage:
 
     def replay(self, groups: Sequence[Group], seed: int) -> list[Replay]:
         """Choose the steps to imitate, beside an iteration's groups."""
-        if not self._carry_over:  # Another level's solution says nothing of what is rare in this one.
-            return []
         rng = np.random.default_rng(derive_seed("replay", seed))
+        hindered = [group for group in groups if is_hindered(group.episodes[0])]
+        replays = [replay for group in hindered for replay in corrections(group, _CORRECTION_ADVANTAGE, rng)]
+        if not self._carry_over:  # Another level's solution says nothing of what is rare in this one.
+            return replays
         count = sum(len(group.episodes) for group in groups) // _EPISODES_FOR_A_REPLAY
         groups = [group for group in groups if not is_hindered(group.episodes[0])]  # Or a blocked step would be taught.
-        replays = list(untried(groups, rng)) if self._progress < EXPLORATION else []
+        replays += untried(groups, rng) if self._progress < EXPLORATION else []
         for name, lacking, way in self._lacking_strategies():
             if way is not None or lacking > _RARE:
                 replays += draw(self._archive.wins[name], max(count, 2), lacking, rng, way)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tjpo_gym.contract.conventions import without_wrappers
 from tjpo_gym.errors import InputError
-from tjpo_gym.records import Episode, Group
+from tjpo_gym.records import Episode
 
 __all__ = ["Descriptor", "Frequencies"]
 
@@ -55,7 +55,10 @@ class Counts(ABC):
         return totals.copy()
 
     def __call__(self, episode: Episode) -> np.ndarray:
-        return self.value(np.sum([self.counts(episode, time) for time in range(len(episode.steps) + 1)], axis=0))
+        totals = np.zeros(len(self.labels))
+        for time in range(len(episode.steps) + 1):
+            totals += self.counts(episode, time)
+        return self.value(totals)
 
 
 class Frequencies(Counts):
@@ -94,14 +97,6 @@ def describe(name: str, descriptor: Descriptor, episode: Episode) -> np.ndarray:
 def describe_all(name: str, descriptor: Descriptor, episodes: Iterable[Episode]) -> np.ndarray:
     """Describe played episodes as an array (episodes, axes)."""
     return np.array([describe(name, descriptor, without_wrappers(episode)) for episode in episodes])
-
-
-def descriptors_of(group: Group, name: str, descriptor: Descriptor) -> np.ndarray:
-    """Return (episodes, axes) as `DescriptorFeatures` has left it in each last `info`, or else describe them now."""
-    emitted = [episode.steps[-1].info.get("descriptors", {}).get(name) for episode in group.episodes]
-    if any(vector is None for vector in emitted):
-        return describe_all(name, descriptor, group.episodes)
-    return np.array(emitted)
 
 
 def as_vector(given: Any) -> np.ndarray | None:

@@ -18,7 +18,7 @@ def derive_seed(*parts: Any) -> int:
 
 
 def _serialize(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=_as_json)
+    return _ENCODER.encode(value)
 
 
 def _as_json(value: Any) -> Any:
@@ -29,3 +29,6 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     raise TypeError(f"cannot hash a {type(value).__name__} stably; use text, numbers, arrays or containers of them.")
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=_as_json)

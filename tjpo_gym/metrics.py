@@ -257,7 +257,7 @@ def _bootstrap_interval(tasks: Sequence[_Task], values: Sequence[Sequence[float]
     sums = np.array(list(map(sum, units)))
     counts = np.array(list(map(len, units)))
     rng = np.random.default_rng(0)
-    draws = (rng.choice(len(units), len(units)) for _ in range(_BOOTSTRAP_SAMPLES))
+    draws = (rng.integers(len(units), size=len(units)) for _ in range(_BOOTSTRAP_SAMPLES))
     means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
     return np.quantile(means, [0.025, 0.975]).tolist()
 

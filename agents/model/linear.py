@@ -11,7 +11,9 @@ from torch.nn.functional import linear
 
 Forwards = Mapping[torch.nn.Module, Callable[[Tensor], Tensor]]
 
-_MIN_WEIGHTS = 2**16  # Of a layer. A smaller product takes less time than the call of oneDNN.
+# A smaller product takes less time than the call of oneDNN.
+_MIN_MULTIPLICATIONS = 2**22
+_MIN_WEIGHTS = 2**16  # Of a layer, for a product of a few tokens.
 _MAX_WEIGHTS = 10**9  # Of a model. The copy of a larger one might not fit.
 
 
@@ -20,7 +22,7 @@ def speed_up(model: Any) -> None:
     for layer in model.modules():
         if _is_plain_lora(layer):
             vars(layer)["forward"] = partial(_lora_forward, layer)
-        elif _is_plain(layer) and layer.weight.numel() >= _MIN_WEIGHTS and layer.weight.is_cpu and _is_mkl_slow():
+        elif _is_plain(layer) and layer.weight.is_cpu and _is_mkl_slow():
             vars(layer)["forward"] = partial(_onednn_forward, layer)
 
 
@@ -116,8 +118,8 @@ def _prepacked_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> T
 
 def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
     is_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    # An expert may get no tokens, and the model may have been moved.
-    if not (is_fp32 and inputs.is_cpu and inputs.numel()):
+    is_large = inputs.numel() * layer.out_features > _MIN_MULTIPLICATIONS
+    if not (is_fp32 and is_large and inputs.is_cpu):  # The model may have been moved.
         return linear(inputs, layer.weight, layer.bias)
     output = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight).view(*inputs.shape[:-1], -1)
     return output if layer.bias is None else output + layer.bias
@@ -135,4 +137,6 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Any) -> Any:
         (rows, weight) = context.saved_tensors
         (for_rows, for_weight) = context.needs_input_grad
-        return _Product.apply(gradient, weight.T) if for_rows else None, gradient.T @ rows if for_weight else None
+        return _Product.apply(gradient, weight.T) if for_rows else None, _Product.apply(
+            gradient.T, rows.T
+        ) if for_weight else None

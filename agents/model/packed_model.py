@@ -57,15 +57,15 @@ class PackedModel:
         self.takes_positions = "position_ids" in arguments
         # Under sharding, it gives the most passes that any process has.
         self.max_passes: Callable[[int], int] | None = None
-        is_cpu = model.device.type == "cpu"
-        if (is_cpu or model.device.type == "cuda") and weights >= _WEIGHTS_WORTH_JOINING:
+        is_cpu = next(model.parameters()).is_cpu
+        if model.device.type in ("cpu", "cuda"):
             speed_up(model)
             if self.config.model_type in TREE_MODELS:
                 keep_fewer_activations(model)
-                if self.config._attn_implementation == "sdpa":
+                if self.config._attn_implementation == "sdpa" and weights >= _WEIGHTS_WORTH_JOINING:
                     self.config._attn_implementation = attention.NAME
         attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
-        pass_cost = (_CPU_PASS_FLOPS if model.device.type == "cpu" else _GPU_PASS_FLOPS) / (2 * weights)
+        pass_cost = (_CPU_PASS_FLOPS if is_cpu else _GPU_PASS_FLOPS) / (2 * weights)
         in_blocks = is_cpu and self.config._attn_implementation == attention.NAME
         self._packer = Packer(
             token_budget=token_budget,

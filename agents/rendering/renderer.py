@@ -148,7 +148,8 @@ class Renderer:
 
     def closing_of_thought(self, prompt: Tokens) -> Tokens:
         """Return the tokens that must come before a command, where the chat template has opened a thought."""
-        return self._encode(THOUGHT_TAGS.get(self.open_thought(prompt).rstrip(), ""))
+        opening = self.open_thought(prompt).rstrip()
+        return self._encode(THOUGHT_TAGS[opening]) if opening else ()
 
     def encode_text(self, text: str) -> Tokens:
         return self._encode(encodable(text), split_special_tokens=True)

@@ -46,7 +46,6 @@ class Suite:
     interventions: tuple[str, ...] = ()
     cases: int | None = None  # Of each intervention. With a number, the tables also give the worst thing to block.
     case_flags: str = ""
-    precision: str = "auto"
     on_routes: bool = False  # The aim is distinct routes, not the descriptor's score.
     draws_rollouts: bool = False  # Of one task with the median seed, with all tools and with one down.
     min_success: float = 0.0
@@ -119,7 +118,6 @@ SUITES = {
             interventions=("disruption",),
             cases=56,
             draws_rollouts=True,
-            precision="fp32",
             on_routes=True,
         ),
     )

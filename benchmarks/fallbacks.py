@@ -53,7 +53,7 @@ def run_study(name: str, options: Options) -> dict[str, dict[str, list[Path]]]:
     coverage, as_coverage = _at_rate((f"TJPO, coverage `{suite.descriptors[0]}`", COVERAGE), study.learning_rate)
 
     faults = f"--outage-rate 0.25 --request-rate 0.25 --held-out-outages {study.held_out}"
-    hindered = Experiment(replace(suite, precision="auto"), replace(options, flags=f"{faults} {options.flags}"))
+    hindered = Experiment(suite, replace(options, flags=f"{faults} {options.flags}"))
     hindered.warm_up(f"{WARM} with outages")
     hindered.train({"Coverage with outages": as_coverage, "GiGPO with outages": as_gigpo}, options.seeds)
     plain = Experiment(suite, options)

@@ -46,7 +46,7 @@ class Experiment:
         self.options = options
         self.out = options.out / suite.name
         preset, _, flags = suite.command.partition(" ")
-        self.given = settings_in(f"{flags} --precision {suite.precision} {options.flags} --device cpu")
+        self.given = settings_in(f"{flags} {options.flags} --device cpu")
         self.given |= {"preset": preset, "out": self.out}
         self.folders: dict[str, list[Path]] = {}
 

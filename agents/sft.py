@@ -20,7 +20,7 @@ from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.optim.optimizer import clip_gradients, lr_schedule, make_adam, require_finite_update
 from tjpo_gym.agents.policy.base import LanguagePolicy, TokenizedReply
 from tjpo_gym.agents.run.run import Run
-from tjpo_gym.chat.history import Chat, History
+from tjpo_gym.chat.history import Chat, History, with_system_prompt
 from tjpo_gym.chat.logs import in_call_order, one_call_each, read_message, read_tools, text_of
 from tjpo_gym.contract.conventions import listed_actions, optional_attribute, raw_observation, without_wrappers
 from tjpo_gym.errors import InputError, warn
@@ -31,7 +31,7 @@ from tjpo_gym.records import Episode, Info, Message, Policy, Reply, Turn, decisi
 from tjpo_gym.replies import ReplyFormat, as_call
 from tjpo_gym.rollout.players import Expert, ExpertActions, random_player
 from tjpo_gym.store.evaluations import episode_from_record
-from tjpo_gym.text import paragraphs, printable
+from tjpo_gym.text import printable
 from tjpo_gym.wrappers.ways import with_tag
 
 _TASKS_AT_ONCE = 256
@@ -173,12 +173,7 @@ def _turns_of_chat(record: Mapping[str, Any], environments: Environments) -> Ite
     def tagged(prompt: str) -> str:
         return with_tag(prompt, way) if config.ways else prompt
 
-    opening = messages[: starts[0]]
-    own_system = opening.pop(0).content if roles[0] == "system" else ""
-    is_included = own_system.startswith(config.system_prompt or "")
-    system = own_system if is_included else paragraphs(config.system_prompt, own_system)
-    if system:
-        opening.insert(0, Message("system", system))
+    opening = with_system_prompt(messages[: starts[0]], config.system_prompt)
     tools = read_tools(record) or environments.tools
     history = History(opening, tools, lambda chat: not renderer or renderer.fits(tagged(chat)))
     for start, end in pairwise([*starts, len(messages)]):

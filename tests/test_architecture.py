@@ -34,11 +34,11 @@ def test_a_layer_imports_none_that_builds_on_it(layer):
 # Each may import only from those on earlier lines of its folder, or on its own line if they are plain modules.
 ORDERS = {
     "tjpo_gym": [
-        "records errors files hashing spaces text",
+        "records errors files garbage hashing spaces text",
         "contract",
         "replies calling chat",
-        "descriptors templates routes diversity advantages credits attempts strategies archive coverage",
-        "fallbacks cases metrics audit integrations",
+        "descriptors templates routes diversity advantages credits attempts strategies cases archive coverage",
+        "fallbacks metrics audit integrations",
         "rollout store",
         "probing",
         "envs",

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_strategies import groups_of
 
-from tjpo_gym import Group, archive
+from tjpo_gym import Episode, Group, Step, archive
 from tjpo_gym.attempts import AttemptReader
 from tjpo_gym.coverage import Coverage, weights_within
 from tjpo_gym.templates import Commands
@@ -165,3 +165,25 @@ def test_the_memory_is_bounded_and_goes_through_json(monkeypatch):
     groups = batch(200)
     assert bonuses(restored.shape(groups, LATE)[0]) == bonuses(credit.shape(groups, LATE)[0])
     assert restored.replay(groups, 1) == credit.replay(groups, 1) != []
+
+
+def test_a_misstep_after_an_outage_is_paired_with_a_way_on_that_is_neither_blocked_nor_tried():
+    def episode(route, down):
+        """`!` marks a rejected command, and `>` one that finds the order."""
+        info, steps = {"anchor": "start", "intervention": "disruption"}, []
+        first = info
+        for word in route.split():
+            command = word.strip("!>")
+            info = info | {"action_valid": "!" not in word} | ({"anchor": "found"} if ">" in word else {})
+            info |= {"forbidden_commands": frozenset(down)} if command in down else {}
+            steps.append(Step(f"after {word}", command, float(word == "refund"), info))
+        return Episode("task", "request", first, steps, route.endswith("refund"))
+
+    wins = [episode("bank! calls search> refund", ["bank"]), episode("search! bank> refund", ["search"])]
+    losses = [episode("mail! refund! calls refund!", ["mail", "bank"]), episode("search! bank> track!", ["search"])]
+    taught = archive.corrections(Group("task", wins + losses), 1.0, np.random.default_rng(0))
+    assert [(one.decision.prompt, one.decision.command) for one in taught] == [
+        ("after mail!", "search"),
+        ("after calls", "search"),
+        ("after bank>", "refund"),
+    ]

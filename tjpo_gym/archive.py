@@ -14,7 +14,7 @@ from tjpo_gym.attempts import Attempt
 from tjpo_gym.cases import is_among
 from tjpo_gym.chat.history import Chat
 from tjpo_gym.contract.conventions import listed_actions
-from tjpo_gym.records import Episode, Group, decision_points
+from tjpo_gym.records import Episode, Group, Step, decision_points
 from tjpo_gym.strategies import Label, Strategies
 
 Attempts = tuple[Attempt, ...]  # Those of one group.
@@ -168,11 +168,11 @@ def spread(commands: Sequence[str], groups: Sequence[Group], advantage: float) -
 
 def corrections(group: Group, advantage: float, rng: np.random.Generator) -> Iterator[Replay]:
     """Where a step was rejected or broke a constraint, teach a command by which a win went on from the same anchor."""
-    ways_on: dict[object, dict[str, str]] = defaultdict(dict)
+    ways_on: dict[object, dict[str, Step]] = defaultdict(dict)
     for episode in (episode for episode in group.episodes if episode.success):
         for (_, info), step in zip(decision_points(episode), episode.steps, strict=True):
             if step.valid and (step is episode.steps[-1] or step.info["anchor"] != info["anchor"]):
-                ways_on[info["anchor"]][str(step.command)] = step.action
+                ways_on[info["anchor"]][str(step.command)] = step
     for episode in group.episodes:
         tried = set()
         for (prompt, info), step in zip(decision_points(episode), episode.steps, strict=True):
@@ -181,10 +181,10 @@ def corrections(group: Group, advantage: float, rng: np.random.Generator) -> Ite
             is_news = not blocked and "forbidden_commands" in step.info  # An outage's first refusal is no mistake.
             if (step.valid and not step.info.get("violated")) or is_news:
                 continue
-            replies = ways_on[info["anchor"]]
-            if commands := [one for one in replies if one not in tried and not is_among(one, blocked)]:
-                command = commands[rng.integers(len(commands))]
-                yield Replay(_decision(prompt, listed_actions(info), command, replies[command]), advantage)
+            others = [one for one in ways_on[info["anchor"]].values() if one.command not in tried]
+            if allowed := [one for one in others if not any(is_among(part.command, blocked) for part in one.results)]:
+                chosen = allowed[rng.integers(len(allowed))]
+                yield Replay(_decision(prompt, listed_actions(info), str(chosen.command), chosen.action), advantage)
 
 
 def _decision(prompt: str, commands: tuple[str, ...], command: str, reply: str = "") -> Decision:

@@ -94,10 +94,7 @@ def prompt_of_request(
     The task is posed by the messages before the first reply, or with `task_is_last` by the user's last message. It gets
     the `remark`.
     """
-    messages = _with_numbered_calls(messages)
-    own_system = messages[0].content if messages[0].role == "system" else None
-    if system_prompt and not (own_system or "").startswith(system_prompt):
-        messages[: own_system is not None] = [Message("system", paragraphs(system_prompt, own_system))]
+    messages = with_system_prompt(_with_numbered_calls(messages), system_prompt)
     users = [at for at, message in enumerate(messages) if message.role == "user"] or [0]
     task = users[-1 if task_is_last else 0]
     starts = [at for at, message in enumerate(messages) if message.role == "assistant" and at > task]
@@ -108,6 +105,14 @@ def prompt_of_request(
     for start, end in pairwise([*starts, len(messages)]):
         history.add(in_call_order(messages[start:end]))
     return history.prompt()
+
+
+def with_system_prompt(messages: Sequence[Message], system_prompt: str | None) -> list[Message]:
+    """Put the run's system prompt before the chat's own, unless that begins with it already."""
+    has_one = messages[0].role == "system"
+    own = messages[0].content if has_one else ""
+    system = own if own.startswith(system_prompt or "") else paragraphs(system_prompt, own)
+    return [Message("system", system), *messages[has_one:]] if system != own else list(messages)
 
 
 def call_id(number: int) -> str:

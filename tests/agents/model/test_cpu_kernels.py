@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from plain import COMMANDS, PROMPTS, random_model, settings, take_gradient, use_cpu_kernels
 from tjpo_gym import Turn
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model import attention, linear
-from tjpo_gym.agents.model.packed_model import TREE_MODELS
+from tjpo_gym.agents.model.packed_model import TREE_MODELS, PackedModel
 from tjpo_gym.agents.model.reference import Reference
+from tjpo_gym.agents.model.sizes import read_sizes
 from tjpo_gym.agents.policy.free_text import FreeTextReply
 from tjpo_gym.agents.sampling.engine import Decoding, Request
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
@@ -147,6 +149,18 @@ def test_each_norm_and_each_mlp_keeps_one_tensor_fewer_than_the_stock_one(used):
     shape = untouched.config
     numbers = shape.num_hidden_layers * (2 * shape.hidden_size + shape.intermediate_size) + shape.hidden_size
     assert bytes_kept_for_backward(untouched) - bytes_kept_for_backward(policy.model) == 4 * 20 * numbers
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "phi3", "gemma3_text"])
+def test_the_count_of_activations_bounds_what_a_pass_keeps(architecture, tmp_path):
+    shape = {"hidden_size": 96, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        architecture, vocab_size=32, pad_token_id=0, num_hidden_layers=4, head_dim=24, **shape
+    )
+    config.save_pretrained(tmp_path)
+    model = PackedModel(AutoModelForCausalLM.from_config(config)).model
+    kept = bytes_kept_for_backward(model) - sum(weight.nbytes for weight in model.base_model.parameters())
+    assert 0.6 < kept / (4 * 20 * read_sizes(str(tmp_path), 0).activations) < 1.1
 
 
 @pytest.mark.parametrize(("dtype", "autocast"), [(torch.float, True), (torch.bfloat16, False), (torch.double, False)])

@@ -61,7 +61,7 @@ def _searched(file: GameFile) -> list[str]:
     engine = FastEngine()
     view = engine.start(file)
     notes = Notebook(view.observation, view.commands)
-    kinds = {}
+    kinds: dict[str, None] = {}
     for _ in range(_MAX_PLAN_LENGTH):
         command = Expert(read_errand(file), notes, view.commands, None).command()
         if command.startswith("take "):

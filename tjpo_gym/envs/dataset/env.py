@@ -133,9 +133,7 @@ class DatasetEnv(gymnasium.Env[str, str]):
         return last["content"] + added, self._info()
 
     def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
-        if not isinstance(action, Command):  # Without a `ParseAction`, the action is the whole reply.
-            reply = FORMATS["tool-calls"].parse(action, self.tools)._replace(commands=[action])
-            action = Command(action, reply, len(self._exchanges))
+        action = self._as_command(action, len(self._exchanges))
         if not self._exchanges or self._exchanges[-1].reply is not action.reply:
             self._exchanges.append(Exchange(action.step, action.reply))
             self._deadline = time.monotonic() + (self.tool_timeout or DEFAULT_TOOL_TIMEOUT)
@@ -153,6 +151,12 @@ class DatasetEnv(gymnasium.Env[str, str]):
         if action.position + 1 == len(action.reply.commands) and action.step + 1 >= self.max_steps:
             return self._ending(result.text, info, answered=False)
         return result.text, 0.0, False, False, info
+
+    def _as_command(self, action: str, step: int) -> Command:
+        """Without a `ParseAction`, the action is the whole reply."""
+        if isinstance(action, Command):
+            return action
+        return Command(action, FORMATS["tool-calls"].parse(action, self.tools)._replace(commands=[action]), step)
 
     def transcript(self) -> Transcript:
         """Return what `score_group` needs of the episode that has just ended."""

@@ -22,7 +22,7 @@ from tjpo_gym.envs.program.running import Ended, Running, host
 from tjpo_gym.envs.tools.functions import Result
 from tjpo_gym.errors import InputError, WorkerError, warn
 from tjpo_gym.records import Info, Message, Score, ToolCall, Tools, TrainerState, Unscored
-from tjpo_gym.replies import FORMATS, Command
+from tjpo_gym.replies import Command
 from tjpo_gym.text import printable
 
 _MAX_STEPS = 32
@@ -87,9 +87,7 @@ class ProgramEnv(DatasetEnv):
         return question, self._info() | self._of_the_request()
 
     def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
-        if not isinstance(action, Command):  # Without a `ParseAction`, the action is the whole reply.
-            reply = FORMATS["tool-calls"].parse(action, self.tools)._replace(commands=[action])
-            action = Command(action, reply, self._answered)
+        action = self._as_command(action, self._answered)
         if not action.position:
             self._results = self._answer(action)
         is_one_of_several = len(action.reply.commands) > 1

@@ -13,7 +13,6 @@ warm start, calls `train_rl` and evaluates.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from itertools import count
 from typing import Any
@@ -90,7 +89,7 @@ def train_rl(
         with run.phase("update"):
             return update_policy(policy, reference, optimizer, steps, iteration, config, parallel, custom_loss)
 
-    ahead: Future[list[Group]] | None = None  # Groups that an engine has played during the last update.
+    ahead: list[Group] | None = None  # Groups that an engine has played during the last update.
     with environments.runner(environments.for_training, config.group_size) as runner:
         for iteration in run.iterations(optimizer, reference, before_evaluation=runner.close):
             played: list[Group] = []
@@ -100,7 +99,7 @@ def train_rl(
                     # Dynamic sampling plays a new task for each group in which no term, the credit included, teaches.
                     wanted = config.groups - sum(one.teaches for one in scored)
                     tasks = tasks_of(iteration, config, range(len(played), len(played) + wanted))
-                    own = ahead.result() if ahead and rounds == 1 else play(sampler, iteration, tasks)
+                    own = ahead if ahead is not None and rounds == 1 else play(sampler, iteration, tasks)
                     groups = parallel.all_groups(own)
                     if run.cases:
                         run.cases.learn(dict(zip(tasks, groups, strict=True)))
@@ -117,7 +116,9 @@ def train_rl(
             del sampler  # Its KV caches.
 
             steps = steps_with_advantages([one for one in scored if one.teaches or not config.dynamic_sampling])
-            more = strategy_metrics(scored, descriptor) | ({"staleness": int(bool(ahead))} if run.overlaps else {})
+            more = strategy_metrics(scored, descriptor) | (
+                {"staleness": int(ahead is not None)} if run.overlaps else {}
+            )
             if isinstance(credit, Coverage):
                 replays = credit.replay([one.group for one in scored], derive_seed(config.seed, iteration))
                 steps = with_replays(steps, replays, policy, thinks=bool(config.think), names=run.way_names)
@@ -125,8 +126,9 @@ def train_rl(
                     not sample.logprobs for sample, _ in steps if sample.reply.num_scored_tokens
                 )
             with run.updating():  # Ctrl-C waits for the end of this block, and a checkpoint follows if one is due.
-                updates, ahead = run.side_by_side(partial(update, steps, iteration), play_next)
+                updates, next_groups = run.side_by_side(partial(update, steps, iteration), play_next)
                 run.end_iteration(played, scored, updates, **more)
+            ahead = next_groups.result() if next_groups else None  # Only now, so that an error loses no update.
 
 
 def tasks_of(iteration: int, config: TrainConfig, numbers: range) -> list[int]:

@@ -38,9 +38,12 @@ _LINEAR = {f"linear_{name}": size for name, size in (("key_head_dim", 8), ("valu
 _LINEAR |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4, "num_local_experts": 0}
 _MAMBA |= {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
+_UNEVEN = {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
+_UNEVEN |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512}
 # Each family that gets trees, and some of each kind that do not.
 FAMILIES = {name: (name, _COMMON | _OWN.get(name, {})) for name in sorted(TREE_MODELS)} | {
     "falcon": ("falcon", SHAPE),
+    "gemma4_text": ("gemma4_text", _COMMON | _UNEVEN),
     "granitemoehybrid": ("granitemoehybrid", _COMMON | _MAMBA | {"position_embedding_type": "rope"}),
     "lfm2": ("lfm2", _COMMON | {"layer_types": ["conv", "full_attention"]}),
     "mpt": ("mpt", {"d_model": 32, "n_layers": 2, "n_heads": 2, "initializer_range": 0.3}),

@@ -170,11 +170,11 @@ def test_the_memory_is_bounded_and_goes_through_json(monkeypatch):
 def test_a_misstep_after_an_outage_is_paired_with_a_way_on_that_is_neither_blocked_nor_tried():
     def episode(route, down):
         """`!` marks a rejected command, and `>` one that finds the order."""
-        info, steps = {"anchor": "start", "intervention": "disruption"}, []
+        info, steps = {"state_key": "start", "intervention": "disruption"}, []
         first = info
         for word in route.split():
             command = word.strip("!>")
-            info = info | {"action_valid": "!" not in word} | ({"anchor": "found"} if ">" in word else {})
+            info = info | {"action_valid": "!" not in word} | ({"state_key": "found"} if ">" in word else {})
             info |= {"forbidden_commands": frozenset(down)} if command in down else {}
             steps.append(Step(f"after {word}", command, float(word == "refund"), info))
         return Episode("task", "request", first, steps, route.endswith("refund"))
@@ -187,3 +187,13 @@ def test_a_misstep_after_an_outage_is_paired_with_a_way_on_that_is_neither_block
         ("after calls", "search"),
         ("after bank>", "refund"),
     ]
+
+
+def test_without_state_keys_a_fact_that_only_a_win_has_found_is_not_taught_after_an_equal_observation():
+    def episode(*commands):
+        steps = [Step("No.", one, 0.0, {"action_valid": one != "hm"}) for one in commands]
+        return Episode("task", "request", {}, steps, "refund F54" in commands)
+
+    group = Group("task", [episode("search", "hm", "refund F54"), episode("hm", "hm")])
+    taught = archive.corrections(group, 1.0, np.random.default_rng(0))
+    assert [one.decision.command for one in taught] == ["refund F54", "search", "search"]

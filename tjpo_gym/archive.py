@@ -5,7 +5,7 @@ A lead is a step of a failure that is in no known strategy. Keeping it alive let
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tjpo_gym.attempts import Attempt
 from tjpo_gym.cases import is_among
 from tjpo_gym.chat.history import Chat
 from tjpo_gym.contract.conventions import listed_actions
+from tjpo_gym.hashing import fingerprint
 from tjpo_gym.records import Episode, Group, Step, decision_points
 from tjpo_gym.strategies import Label, Strategies
 
@@ -167,24 +168,38 @@ def spread(commands: Sequence[str], groups: Sequence[Group], advantage: float) -
 
 
 def corrections(group: Group, advantage: float, rng: np.random.Generator) -> Iterator[Replay]:
-    """Where a step was rejected or broke a constraint, teach a command by which a win went on from the same anchor."""
+    """Where a step was rejected or broke a constraint, teach a command by which a win went on from the same state."""
     ways_on: dict[object, dict[str, Step]] = defaultdict(dict)
     for episode in (episode for episode in group.episodes if episode.success):
-        for (_, info), step in zip(decision_points(episode), episode.steps, strict=True):
-            if step.valid and (step is episode.steps[-1] or step.info["anchor"] != info["anchor"]):
-                ways_on[info["anchor"]][str(step.command)] = step
+        for (before, after), step in zip(pairwise(_states_of(episode)), episode.steps, strict=True):
+            if step.valid and (after != before or step is episode.steps[-1]):
+                ways_on[before][str(step.command)] = step
     for episode in group.episodes:
         tried = set()
-        for (prompt, info), step in zip(decision_points(episode), episode.steps, strict=True):
+        for state, (prompt, info), step in zip(
+            _states_of(episode), decision_points(episode), episode.steps, strict=False
+        ):
             tried.add(step.command)
             blocked = info.get("forbidden_commands", frozenset())
             is_news = not blocked and "forbidden_commands" in step.info  # An outage's first refusal is no mistake.
             if (step.valid and not step.info.get("violated")) or is_news:
                 continue
-            others = [one for one in ways_on[info["anchor"]].values() if one.command not in tried]
+            others = [one for one in ways_on[state].values() if one.command not in tried]
             if allowed := [one for one in others if not any(is_among(part.command, blocked) for part in one.results)]:
                 chosen = allowed[rng.integers(len(allowed))]
                 yield Replay(_decision(prompt, listed_actions(info), str(chosen.command), chosen.action), advantage)
+
+
+def _states_of(episode: Episode) -> Iterator[str]:
+    """Yield the state at the start and after each step: the environment's key, or else the valid commands so far.
+
+    Equal observations would not do. A command may hold a fact that only its own episode has found out.
+    """
+    commands: list[str] = []
+    yield fingerprint(episode.initial_info.get("state_key", commands))
+    for step in episode.steps:
+        commands += [str(step.command)] * step.valid
+        yield fingerprint(step.info.get("state_key", commands))
 
 
 def _decision(prompt: str, commands: tuple[str, ...], command: str, reply: str = "") -> Decision:

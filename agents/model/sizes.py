@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file
@@ -44,7 +45,7 @@ def read_sizes(source: str, lora_rank: int) -> Sizes:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         shape = config.get_text_config()
-        mlp = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
+        mlp = int(np.max(getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size))  # Some list each layer's.
         if experts := getattr(shape, "num_experts_per_tok", None):
             mlp = experts * getattr(shape, "moe_intermediate_size", mlp)
         of_a_layer = _KEPT_FOR_THE_WIDTH * shape.hidden_size + _KEPT_FOR_THE_MLP * mlp
@@ -62,9 +63,12 @@ def read_sizes(source: str, lora_rank: int) -> Sizes:
 
 def cached_numbers(shape: Any) -> int:
     """Count the keys and values of one token, in all layers."""
-    heads = getattr(shape, "num_attention_heads", 1)
-    features = getattr(shape, "head_dim", None) or shape.hidden_size // heads
-    return 2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", None) or heads) * features
+    total = 0
+    for layer in shape.per_layer_config:
+        heads = getattr(layer, "num_attention_heads", 1)
+        features = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        total += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * features
+    return total
 
 
 def _read_config(source: str) -> tuple[Any, int]:

@@ -6,6 +6,7 @@ from threading import Thread
 from typing import TypeVar
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tjpo_gym.agents.run.signals import Signals
 
@@ -27,15 +28,27 @@ def side_by_side(
 
     def update_on_its_device() -> None:
         try:
-            with torch.accelerator.device_index(device.index):  # Each thread has its own.
+            with torch.accelerator.device_index(
+                None if device.type == "cpu" else device.index
+            ):  # Each thread has its own.
                 updated.set_result(update())
         except BaseException as error:
             updated.set_exception(error)
 
-    Thread(target=update_on_its_device, daemon=True).start()  # An executor's would hold up a second Ctrl-C.
+    thread = Thread(target=update_on_its_device, daemon=True)
+    thread.start()
     try:
         with signals.expendable():
             played.set_result(play())
     except BaseException as error:
         played.set_exception(error)
-    return updated.result(), played
+    try:
+        return updated.result(), played
+    except KeyboardInterrupt:  # A second one. The update is made to end as it enters its next layer.
+        with register_module_forward_pre_hook(_interrupt):
+            thread.join()
+        raise
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt

@@ -45,17 +45,23 @@ def fit_resources(
     if parallel.rank == 0:
         _require_disk(config, sizes, run, has_engine=has_engine)
 
+    # A sequence is never split, however low the budget.
+    longest = max((config.max_prompt_tokens or 0) + config.max_reply_tokens, least.token_budget)
+
     def fits(candidate: TrainConfig) -> bool:
-        return memory_needed(candidate, sizes, shards) <= _USABLE * memory
+        widest = replace(candidate, token_budget=max(candidate.token_budget, longest))
+        return memory_needed(widest, sizes, shards) <= _USABLE * memory
+
+    def halved(candidate: TrainConfig) -> TrainConfig:
+        return replace(candidate, token_budget=min(max(candidate.token_budget // 2, longest), candidate.token_budget))
 
     # Half the budget costs less time than checkpointing does. A lower one would also share fewer prefixes.
-    halved = replace(config, token_budget=max(config.token_budget // 2, least.token_budget))
-    for candidate in (config, halved):
+    for candidate in (config, halved(config)):
         if fits(candidate):
             return candidate
     config = replace(config, gradient_checkpointing=least.gradient_checkpointing and sizes.can_checkpoint)
-    while not fits(config) and config.token_budget > least.token_budget:
-        config = replace(config, token_budget=max(config.token_budget // 2, least.token_budget))
+    while not fits(config) and config.token_budget > longest:
+        config = halved(config)
     return config
 
 

@@ -131,8 +131,8 @@ class VllmEngine:
                 is_fused = any(".experts.lora_" in name for name in file.keys())  # noqa: SIM118
             call("/v1/load_lora_adapter", {"lora_name": self._name, "lora_path": path, "is_3d_lora_weight": is_fused})
         else:
-            call("/pause?mode=wait", {})
             try:
+                call("/pause?mode=wait", {})
                 call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
             finally:
                 call("/resume", {})

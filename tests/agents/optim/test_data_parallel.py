@@ -14,11 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from plain import use_cpu_kernels
 from tjpo_gym.agents import TrainConfig, load, train, trainer
 from tjpo_gym.agents.model import activations, attention, linear
+from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.optim.data_parallel import DataParallel
+from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.store.logs import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -45,15 +48,27 @@ CASES = {
         None,
     ),
     "cpu-kernels": (RECIPE | {"model": "free/model", "replies": "free", "max_reply_tokens": 4}, None),
+    "overlap": (RECIPE | {"model": "free/model", "replies": "free", "max_reply_tokens": 4, "iterations": 3}, None),
     "replay": ({"env": "worlds:Skills-v0", "env_kwargs": {}, "groups": 8, "iterations": 3, "updates": 2}, None),
     "one-without-rows": ({"groups": 1, "eval_tasks": 1}, first_steps_only),
     "all-without-rows": ({}, no_gradient),
 }
 
 
+class Engine:
+    def update_weights(self, folder):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        self.complete = LocalEngine(
+            PackedModel(model), AutoTokenizer.from_pretrained("free/model"), batch_size=8
+        ).complete
+
+    def complete(self, requests):
+        raise AssertionError("no weights were sent")
+
+
 def train_case(name, config, advantage):
     if name != "cpu-kernels":
-        train(config, advantage=advantage)
+        train(config, advantage=advantage, engine=Engine() if name == "overlap" else None)
         return
     kernels, calls = (linear._Product, activations._RMSNorm, activations._SwiGLU, attention._BucketAttention), Counter()
     with pytest.MonkeyPatch.context() as patch:

@@ -83,3 +83,5 @@ def test_the_recipe_fits_a_card_or_names_flags_with_which_it_does(
         config = replace(config, lora_rank=16)
     fitted = resources.fit_resources(config, *where, has_engine=False)
     assert (fitted.token_budget, fitted.gradient_checkpointing) == passes
+    long = replace(config, max_prompt_tokens=16384)  # Whatever the budget, one such prompt is a pass.
+    assert resources.fit_resources(long, *where, has_engine=False).gradient_checkpointing

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Event, Thread
+from threading import Event, Thread, current_thread, main_thread
 
 import numpy as np
 import pytest
@@ -21,6 +21,8 @@ from tjpo_gym import GroupRunner, InputError, Reply
 from tjpo_gym.agents import train, trainer
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.pretrained import load_pretrained, save_pretrained
+from tjpo_gym.agents.run.overlap import side_by_side
+from tjpo_gym.agents.run.signals import Signals
 from tjpo_gym.agents.sampling import vllm_engine
 from tjpo_gym.agents.sampling.engine import Decoding, Request, seed_of
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
@@ -109,6 +111,22 @@ def test_a_signal_or_an_error_beside_an_update_ends_the_rollouts_and_saves_the_u
     assert (len(read_metrics(config.out)), (config.out / "checkpoints/iteration-000001").is_dir()) == (1, True)
     lines = read_metrics(train(replace(config, resume=True), engine=engine))
     assert [line["staleness"] for line in lines] == [0, 0, 1]
+
+
+def test_a_second_ctrl_c_ends_the_update_in_its_thread():
+    layer, threads = torch.nn.Linear(1, 1), []
+
+    def update():
+        threads.append(current_thread())
+        for _ in range(2):
+            time.sleep(0.2)
+            signal.pthread_kill(main_thread().ident, signal.SIGINT)
+        while True:
+            layer(torch.zeros(1))
+
+    with pytest.raises(KeyboardInterrupt), Signals() as signals, signals.deferred():
+        side_by_side(signals, torch.device("cpu:0"), update, lambda: time.sleep(600))
+    assert not threads[0].is_alive()
 
 
 def test_an_engine_with_stale_weights_is_corrected_for_and_named(config, small_model, caplog):

@@ -149,6 +149,6 @@ class ScriptedEngine(LocalEngine):
     def quantiles(self, request: Request, count: int) -> np.ndarray:
         return np.resize(self.scripts[request.seed], count)
 
-    def draw(self, logprobs: torch.Tensor, quantiles: torch.Tensor) -> torch.Tensor:
-        super().draw(logprobs, quantiles / logprobs.shape[1])
+    def draw(self, chances: torch.Tensor, quantiles: torch.Tensor) -> torch.Tensor:
+        super().draw(chances, quantiles / chances.shape[1])
         return quantiles.long()

@@ -17,15 +17,15 @@ from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
 
-_COLUMNS_AT_ONCE = 64  # By which the block widens.
-_FIRST_COLUMNS_OF_A_REPLY = 128  # Most replies end far below their limit.
+_COLUMNS_AT_ONCE = 64  # By which the block widens. Few widths are best, since oneDNN compiles a kernel for each.
 
 
 class SharedKVCache:
     """Has a row for each distinct sequence, so that replies to one prompt are run once for as long as they agree.
 
     The rows live in one block, which is written in place. The usual cache would be copied whole at each token.
-    Its axes are: layer, keys or values, row, head, column, feature.
+    Its axes are: layer, keys or values, row, head, column, feature. It is kept hardly wider than its longest row,
+    since a product would copy a slice of its columns.
     """
 
     takes_drafts = True
@@ -45,7 +45,8 @@ class SharedKVCache:
         logits: dict[Tokens, Tensor] = {}
         for prompt, own, states in _prefill(self._packed, list(row_of), self._prefix):
             if not logits:
-                width = max(map(len, row_of)) + min(max_tokens, _FIRST_COLUMNS_OF_A_REPLY)
+                width = max(map(len, row_of)) + min(max_tokens, _COLUMNS_AT_ONCE // 4)
+                width = max(width, self._block.shape[4] if self._row_of else 0)
                 self._make_room(states, len(self._row_of) + len(prompts), width)
             logits[prompt] = own
             row = self._block[:, :, row_of[prompt]]
@@ -59,8 +60,7 @@ class SharedKVCache:
     def decode(self, replies: Mapping[Any, Tokens], drafts: Mapping[Any, Tokens]) -> tuple[list[int], Tensor]:
         """Run the last token of each running reply, and the draft after it. Drafts have one length."""
         needed = max(len(self._prompts[i]) + len(tokens) + len(drafts[i]) for i, tokens in replies.items())
-        if needed > self._block.shape[4]:
-            self._make_room(self._block[:, :, 0], len(replies), needed * 3 // 2)
+        self._make_room(self._block[:, :, 0], len(replies), needed)
         keys = [(self._row_of[i], self._prompts[i] + tokens, drafts[i]) for i, tokens in replies.items()]
         branches = list(dict.fromkeys(keys))
         # A branch stays in its row if it can, so that few rows are copied.
@@ -77,10 +77,9 @@ class SharedKVCache:
         tokens = torch.tensor([(sequence[-1], *draft) for _, sequence, draft in branches], device=device)
         starts = [len(sequence) - 1 for _, sequence, _ in branches]
         positions = torch.tensor(starts, device=device)[:, None] + torch.arange(tokens.shape[1], device=device)
-        # Few widths, since oneDNN compiles a kernel for each shape.
-        width = min(needed + -needed % _COLUMNS_AT_ONCE, self._block.shape[4])
-        mask = self._packed.additive_mask(torch.arange(width, device=device) <= positions[..., None])
-        cache = Cache(layers=[_InPlace(layer, positions) for layer in self._block[:, :, : len(tokens), :, :width]])
+        mask = self._packed.additive_mask(torch.arange(self._block.shape[4], device=device) <= positions[..., None])
+        places = torch.arange(len(tokens), device=device)[:, None], slice(None), positions
+        cache = Cache(layers=[_InPlace(layer, places) for layer in self._block[:, :, : len(tokens)]])
         output = self._packed(
             input_ids=tokens, position_ids=positions, attention_mask=mask, cache=cache, use_cache=True
         )
@@ -94,22 +93,22 @@ class SharedKVCache:
             self._prefix.keep(read, self._block[:, :, row, :, : len(read)].clone())
 
     def _make_room(self, states: Tensor, rows: int, width: int) -> None:
-        """Grow the block. One that is empty and far too wide, after one long reply, is made anew."""
+        """Make the block anew if it is too small, or far too wide once a long reply has left."""
         old = self._block
         old_rows, old_width = (0, 0) if old is None else (old.shape[2], old.shape[4])
         width += -width % _COLUMNS_AT_ONCE
-        if rows <= old_rows and width <= old_width and (self._row_of or old_width <= 2 * width):
+        if rows <= old_rows and width <= old_width <= width + _COLUMNS_AT_ONCE * bool(self._row_of):
             return
         if self._row_of:
-            width = max(width, old_width)
-            # A wider block gives up its idle rows, or it would come to have the most rows at the greatest width.
+            # A new block gives up its idle rows, or it would come to have the most rows at the greatest width.
             rows = max(rows, 1 + max(self._row_of.values()), old_rows * 3 // 2 if rows > old_rows else 0)
         else:  # Nothing is to be copied, so the two need not exist at once.
             old = self._block = None
         layers, _, heads, _, features = states.shape
         self._block = states.new_empty(layers, 2, rows, heads, width, features)
         for row in set(self._row_of.values()):
-            self._block[:, :, row] = pad(old[:, :, row], (0, 0, 0, width - old_width))
+            self._block[:, :, row, :, :old_width] = old[:, :, row, :, :width]
+            self._block[:, :, row, :, old_width:] = 0
 
 
 class PaddedKVCache:
@@ -168,15 +167,16 @@ def _prefill(
 
 
 class _InPlace(DynamicLayer):
-    """A layer's part of the block, of which the columns `positions` (rows, tokens) are still to be written."""
+    """A layer's part of the block, of which `places` are still to be written. They index (row, head, column)."""
 
-    def __init__(self, states: Tensor, positions: Tensor) -> None:
+    def __init__(self, states: Tensor, places: tuple[Any, ...]) -> None:
         super().__init__()
         self._states = states
-        self._positions = positions
+        self._places = places
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        index = self._positions[:, None, :, None].expand_as(key_states)
-        keys = self._states[0].scatter_(2, index, key_states.to(self._states.dtype))
-        values = self._states[1].scatter_(2, index, value_states.to(self._states.dtype))
+        keys, values = self._states
+        # Not by `scatter_`, which in bf16 on a CPU copies the whole cache.
+        keys[self._places] = key_states.transpose(1, 2).to(keys.dtype)
+        values[self._places] = value_states.transpose(1, 2).to(values.dtype)
         return keys, values

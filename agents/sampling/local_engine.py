@@ -28,7 +28,7 @@ from tjpo_gym.replies import TAGS, ReplyFormat
 _DRAW_BLOCK = 128
 _SHARE_FREE_FOR_A_PREFILL = 0.25  # Of the rows. Each prefill is a pass, so it waits until several prompts can join.
 _PASSES_THAT_A_TURN_WAITS = 16
-# Of a GPU's free memory, for the running replies, and again for finished ones. While growing, a cache triples.
+# Of a GPU's free memory, for the running replies, and again for finished ones. A growing cache is there twice.
 _SHARE_FOR_A_CACHE = 0.2
 
 
@@ -124,18 +124,19 @@ class LocalEngine:
         """Take a number for each token from the request's own stream. At 0, an impossible token could be drawn."""
         return 1 - stream_of(request.seed).random(count)
 
-    def draw(self, logprobs: Tensor, quantiles: Tensor) -> Tensor:
+    def draw(self, chances: Tensor, quantiles: Tensor) -> Tensor:
         """Draw a token for each row of (rows, vocabulary): the one at that row's quantile.
 
         It finds a block of tokens first, and then the token, since a running sum over a whole vocabulary is slow.
         """
-        blocks = pad(logprobs.exp(), (0, -logprobs.shape[1] % _DRAW_BLOCK)).unflatten(1, (-1, _DRAW_BLOCK))
+        missing = -chances.shape[1] % _DRAW_BLOCK
+        blocks = (pad(chances, (0, missing)) if missing else chances).unflatten(1, (-1, _DRAW_BLOCK))
         ends = blocks.sum(dim=2).cumsum(dim=1)
         mass = quantiles[:, None] * ends[:, -1:]
         block = torch.searchsorted(ends, mass).clamp(max=ends.shape[1] - 1)
         within = blocks.take_along_dim(block[..., None], dim=1)[:, 0].cumsum(dim=1)
         rest = (mass - pad(ends, (1, 0)).gather(1, block)).minimum(within[:, -1:])  # The two sums round differently.
-        return (block * _DRAW_BLOCK + torch.searchsorted(within, rest))[:, 0].clamp(max=logprobs.shape[1] - 1)
+        return (block * _DRAW_BLOCK + torch.searchsorted(within, rest))[:, 0].clamp(max=chances.shape[1] - 1)
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
@@ -212,9 +213,9 @@ class LocalEngine:
                 seen = [job.request.prompt for job in active], [job.tokens for job in active]
                 own = decoding.penalized(own, *(_marked(sequences, own) for sequences in seen))
             if decoding.temperature:
-                logprobs = decoding.tempered(own).log_softmax(dim=1)
-                drawn = self.draw(logprobs, own.new_tensor([job.quantiles[len(job.tokens)] for job in active]))
-                chosen = logprobs.gather(1, drawn[:, None])[:, 0]
+                chances = decoding.tempered(own).softmax(dim=1)
+                drawn = self.draw(chances, own.new_tensor([job.quantiles[len(job.tokens)] for job in active]))
+                chosen = chances.gather(1, drawn[:, None])[:, 0].log()
             else:
                 best, drawn = own.max(dim=1)
                 chosen = best - best  # 0, unless the model's output is not finite.

@@ -67,8 +67,7 @@ def test_replies_of_all_lengths_are_those_of_a_plain_loop(architecture, joining)
 
 
 def test_replies_that_join_leave_and_outgrow_a_running_batch_are_those_sampled_alone(monkeypatch, joining):
-    for name, columns in {"_COLUMNS_AT_ONCE": 1, "_FIRST_COLUMNS_OF_A_REPLY": 2}.items():
-        monkeypatch.setattr(f"tjpo_gym.agents.sampling.kv_cache.{name}", columns)
+    monkeypatch.setattr("tjpo_gym.agents.sampling.kv_cache._COLUMNS_AT_ONCE", 1)
     policy = random_policy(replies="free", context="messages")
     prompts = [policy.renderer.encode_text(prompt) for prompt in [*ALIKE, *PROMPTS] * 2]
     requests = [Request(one, seed, Decoding(1 + seed % 2), 3 + 7 * seed % 20) for seed, one in enumerate(prompts)]
@@ -165,7 +164,7 @@ def test_a_draw_is_the_token_at_its_quantile_and_never_an_impossible_one(size):
     middles = ends[possible] - weights[possible] / weights.sum() / 2
     quantiles = torch.tensor([*middles, 1e-30, 1, *ends[possible]], dtype=torch.float, device=DEVICE)
     logprobs = torch.tensor(weights / weights.sum(), dtype=torch.float, device=DEVICE).log()
-    drawn = engine.draw(logprobs.expand(len(quantiles), -1), quantiles).tolist()
+    drawn = engine.draw(logprobs.exp().expand(len(quantiles), -1), quantiles).tolist()
     assert drawn[: len(possible) + 2] == [*possible, possible[0], possible[-1]]
     assert set(drawn) == set(possible)
 

@@ -1,5 +1,6 @@
 """The stages of a run, in order: load the model, warm start, RL, and the evaluations between them."""
 
+import gc
 import inspect
 import os
 from dataclasses import replace
@@ -66,6 +67,8 @@ def run_pipeline(
     folder: Path = parallel.broadcast(lambda: locked and locked.folder)
     saved = parallel.broadcast(lambda: checkpoints.newest_intact(folder) if config.resume else None)
     source = str(saved or config.model or "")
+    if source:  # An earlier run's layers refer to themselves, so its weights may still take up the memory.
+        gc.collect()
     fitted = fit_resources(config, source, parallel, folder, has_engine=bool(engine or server))
     with memory_advice("loading the model"):
         policy, demonstrations = _starting_policy(fitted, environments, parallel, saved)

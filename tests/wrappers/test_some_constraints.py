@@ -77,7 +77,7 @@ def test_alfworlds_expert_meets_an_outage_once_and_the_prompt_then_shows_it(tmp_
     episodes = expert_episodes(20, **settings, prompt="{info[notes]}", outage_rate=1)
     refused = [[step for step in episode.steps if not step.valid] for episode in episodes]
     assert all(episode.success for episode in episodes)
-    assert set(map(len, refused)) == {0, 1}
+    assert set(map(len, refused)) == {1}
     assert all(step.observation.endswith(f"Rejected: {step.command}") for steps in refused for step in steps)
 
 

@@ -1,5 +1,6 @@
 import re
 import shutil
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from transformers import Qwen2Config
 from plain import settings
 from support import SOKOBAN, tjpo
 from throughput import SHAPES
-from tjpo_gym.agents import TrainConfig, train
+from tjpo_gym.agents import TrainConfig, pipeline, train
 from tjpo_gym.agents.model import devices
 from tjpo_gym.agents.model.pretrained import load_pretrained
 from tjpo_gym.agents.model.sizes import read_sizes
@@ -85,3 +86,18 @@ def test_the_recipe_fits_a_card_or_names_flags_with_which_it_does(
     assert (fitted.token_budget, fitted.gradient_checkpointing) == passes
     long = replace(config, max_prompt_tokens=16384)  # Whatever the budget, one such prompt is a pass.
     assert resources.fit_resources(long, *where, has_engine=False).gradient_checkpointing
+
+
+def test_a_run_frees_the_model_of_an_earlier_one_before_it_loads_its_own(small_model, tmp_path, monkeypatch):
+    models, load = [], pipeline.load_model
+
+    def noting(*arguments):
+        assert not any(earlier() for earlier in models)
+        model, tokenizer = load(*arguments)
+        models.append(weakref.ref(model.model.norm))
+        return model, tokenizer
+
+    monkeypatch.setattr(pipeline, "load_model", noting)
+    for name in "ab":
+        train(settings(model=small_model, out=tmp_path / name, iterations=0, **SMALL_RUN))
+    assert len(models) == 2

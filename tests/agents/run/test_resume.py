@@ -85,11 +85,11 @@ def send(number):
     [
         (DataParallel, "__init__", 1, signal.SIGINT, None),
         (sft, "require_finite_update", 7, signal.SIGTERM, "warm-start-000007"),
-        (DataParallel, "collect", 1, signal.SIGINT, "warm-start-000025"),
-        (DataParallel, "collect", 3, signal.SIGTERM, "iteration-000001"),
+        (DataParallel, "own_tasks", 1, signal.SIGINT, "warm-start-000025"),
+        (DataParallel, "own_tasks", 3, signal.SIGTERM, "iteration-000001"),
         (trainer, "update_policy", 3, signal.SIGINT, "iteration-000003"),
         (checkpoints, "_sum", 8, signal.SIGTERM, "iteration-000000"),
-        (DataParallel, "collect", 7, signal.SIGHUP, "iteration-000005"),
+        (DataParallel, "own_tasks", 7, signal.SIGHUP, "iteration-000005"),
     ],
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(
@@ -217,7 +217,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stopped, unbroken):
 
 
 def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unbroken, before_call):
-    before_call(DataParallel, "collect", 3, lambda: 1 / 0)
+    before_call(DataParallel, "own_tasks", 3, lambda: 1 / 0)
     before_call(monitor, "append_transcript", 5, lambda: 1 / 0)
     for newest in ("iteration-000001", "iteration-000002"):
         with pytest.raises(ZeroDivisionError):
@@ -228,7 +228,7 @@ def test_an_error_in_a_rollout_saves_and_one_in_an_update_does_not(tmp_path, unb
 
 
 def test_an_error_in_a_periodic_evaluation_loses_no_iteration(tmp_path, unbroken, before_call):
-    before_call(DataParallel, "collect", 7, lambda: 1 / 0)
+    before_call(DataParallel, "own_tasks", 7, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path, replace(SMALL, checkpoint_every=100))
     assert (saved_in(tmp_path)[-1], len(read_metrics(tmp_path))) == ("iteration-000005", 5)
@@ -266,7 +266,7 @@ def test_a_finished_run_that_is_extended_equals_a_longer_one(tmp_path, before_ca
     config = replace(SMALL, schedule="constant", functional="pairwise", eval_every=2)
     expected = outcome(train(replace(config, out=tmp_path / "long")))
     short = outcome(train(replace(config, out=tmp_path / "short", iterations=2)))
-    before_call(DataParallel, "collect", 1, lambda: 1 / 0)
+    before_call(DataParallel, "own_tasks", 1, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         resume(tmp_path / "short", config)
     assert outcome(tmp_path / "short") == short

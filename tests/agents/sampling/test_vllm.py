@@ -113,8 +113,10 @@ def test_a_long_prompt_draws_no_stale_sample_as_it_would_without_the_reset(engin
     for folder in (base, other):
         engine.update_weights(folder)
         assert gap_to(folder, request, engine.complete([request])[0].result()) < 1e-3
-    call = engine._server.call
-    monkeypatch.setattr(engine._server, "call", lambda at, body: call(at, body) if "rpc" in at else {"success": 1})
+    call, resets = engine._server.call, ("/reset", "/pause", "/resume")
+    monkeypatch.setattr(
+        engine._server, "call", lambda at, body: {"success": 1} if at.startswith(resets) else call(at, body)
+    )
     engine.update_weights(base)
     assert gap_to(base, request, engine.complete([request])[0].result()) > 0.1
 

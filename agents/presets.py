@@ -140,9 +140,8 @@ _ALFWORLD_TINY: dict[str, Any] = dict(
 )
 
 _ALFWORLD_FIXED = _ALFWORLD_TINY | dict(
-    # With more steps, a lost episode would take most of an iteration's time.
-    env_kwargs={"expert": "fixed", "max_steps": 30, "detours": True},
-    eval_env_kwargs={"max_steps": 50, "detours": False},
+    env_kwargs={"expert": "fixed", "max_steps": 30},  # A lost episode would take most of an iteration's time.
+    eval_env_kwargs={"max_steps": 50},
     request_rate=0.25,
     diversity_weight=4.0,
     credit_on_routes=True,

@@ -33,12 +33,6 @@ def test_each_type_is_blocked_in_turn_with_the_plan_around_it(tmp_path):
     assert cases["cabinet"].commands == {"go to cabinet 1", "go to cabinet 2"}
 
 
-def test_a_place_that_the_search_passes_by_is_a_further_case_whose_plan_wins(tmp_path):
-    env = Constraint(home(tmp_path, detours=True))
-    assert [case.blocked for case in env.cases] == ["cabinet", "desk", "sinkbasin"]
-    assert last_step(env, "sinkbasin", env.cases[-1].plan)[4]["is_success"]
-
-
 @pytest.mark.parametrize(
     ("moved", "task_type"),
     [

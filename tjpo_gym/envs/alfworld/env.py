@@ -34,8 +34,6 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         max_steps: The commands after which an episode is truncated.
         expert: "random" searches in a random order. "fixed" plays each task in one way.
         render_mode: "ansi" for the last observation.
-        detours: Also have an intervention case for each type that a search passes by and does not need. The other
-            cases are too few for a small model to learn to read any type's name.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
@@ -52,10 +50,8 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         max_steps: int = 50,
         expert: str = "random",
         render_mode: str | None = None,
-        detours: bool = False,
     ) -> None:
         require_choice("split", split, games.SPLITS)
-        require_choice("detours", detours, (True, False))
         require_choice("engine", engine, _ENGINES)
         require_integer("max_steps", max_steps, 1)
         require_choice("render_mode", render_mode, (None, *self.metadata["render_modes"]))
@@ -64,7 +60,6 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
         self._is_expert_fixed = expert == "fixed"
         self._folder, self.task_ids, self.skipped = games.find_games(data_dir, split, _checked_types(task_types))
         self.split = split
-        self._detours = detours
         self.max_steps = max_steps
         self.render_mode = render_mode
         self.observation_space = String()
@@ -113,8 +108,7 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
 
     def intervention_cases(self) -> list[InterventionCase]:
         """List two cases for each game whose target is in two types of receptacle: one without each type."""
-        files = {task: games.game_file(self._folder, task) for task in self.task_ids}
-        return [case for one in files.items() for case in cases_of(*one, with_detours=self._detours)]
+        return [case for task in self.task_ids for case in cases_of(task, games.game_file(self._folder, task))]
 
     @staticmethod
     def sketch(episode: Episode) -> dict[str, Any]:

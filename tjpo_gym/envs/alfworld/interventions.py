@@ -20,11 +20,8 @@ _MAX_EXTRA_ACTIONS = 2
 
 
 @lru_cache(maxsize=4096)
-def cases_of(task_id: str, file: GameFile, *, with_detours: bool = False) -> tuple[InterventionCase, ...]:
-    """Return a game's two cases, or none. Of several pairs, the one whose plans are most alike in length is taken.
-
-    `with_detours` adds a case for each type that a search of the likely places visits, and a plan does without.
-    """
+def cases_of(task_id: str, file: GameFile) -> tuple[InterventionCase, ...]:
+    """Return a game's two cases, or none. Of several pairs, the one whose plans are most alike in length is taken."""
     house = load_game(file).household
     errand = read_errand(file)
     sources = defaultdict(list)
@@ -37,13 +34,10 @@ def cases_of(task_id: str, file: GameFile, *, with_detours: bool = False) -> tup
         for chosen in combinations(found, errand.wanted)
         if (plan := _play(file, dict(chosen)))
     ]
-    ways_around: dict[str, Plan] = {}
-    if pairs := [(one, other) for one, other in combinations(plans, 2) if _are_alternatives(*one, *other)]:
-        pair = min(pairs, key=lambda pair: (abs(len(pair[0][1]) - len(pair[1][1])), len(pair[0][1])))
-        ways_around = {kind: plan for (kind, _), (_, plan) in (pair, pair[::-1])}
-    for kind in _searched(file) if with_detours and plans else ():
-        if _stands_apart(kind, house) and (around := [plan for _, plan in plans if not _visits(plan, kind)]):
-            ways_around.setdefault(kind, around[0])
+    pairs = [(one, other) for one, other in combinations(plans, 2) if _are_alternatives(*one, *other)]
+    if not pairs:
+        return ()
+    pair = min(pairs, key=lambda pair: (abs(len(pair[0][1]) - len(pair[1][1])), len(pair[0][1])))
     return tuple(
         InterventionCase(
             task_id=task_id,
@@ -52,25 +46,8 @@ def cases_of(task_id: str, file: GameFile, *, with_detours: bool = False) -> tup
             commands=frozenset(f"go to {place}" for place in house.location_of if kind_of(place) == kind),
             plan=way_around,
         )
-        for kind, way_around in ways_around.items()
+        for (kind, _), (_, way_around) in (pair, pair[::-1])
     )
-
-
-def _searched(file: GameFile) -> list[str]:
-    """List the types that the fixed expert goes to before it finds the target."""
-    engine = FastEngine()
-    view = engine.start(file)
-    notes = Notebook(view.observation, view.commands)
-    kinds: dict[str, None] = {}
-    for _ in range(_MAX_PLAN_LENGTH):
-        command = Expert(read_errand(file), notes, view.commands, None).command()
-        if command.startswith("take "):
-            break
-        if command.startswith("go to "):
-            kinds[kind_of(command.removeprefix("go to "))] = None
-        view = engine.step(command)
-        notes.record(command, view.observation, view.commands)
-    return list(kinds)
 
 
 def _stands_apart(kind: str, house: Household) -> bool:

@@ -34,6 +34,8 @@ def _norm_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _mlp_forward(layer: Any, inputs: Tensor) -> Tensor:
+    if not inputs.is_cpu:  # On a GPU, reading memory again costs more than keeping it.
+        return type(layer).forward(layer, inputs)
     return layer.down_proj(_SwiGLU.apply(layer.gate_proj(inputs), layer.up_proj(inputs)))
 
 

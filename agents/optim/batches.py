@@ -135,7 +135,8 @@ def recompute_old_logprobs(policy: LanguagePolicy, minibatches: Sequence[Minibat
 @torch.no_grad()
 def _logprobs_of(policy: LanguagePolicy, rows: Sequence[MergedSteps]) -> list[list[float]]:
     found: dict[int, list[float]] = {}
-    for indices, logprobs, _ in policy.score([row.reply for row in rows]):
-        parts = logprobs.cpu().split([rows[index].reply.num_scored_tokens for index in indices])
-        found.update(zip(indices, (part.tolist() for part in parts), strict=True))
+    with policy.packed.autocast():  # Around all passes, so that the weights are rounded only once.
+        for indices, logprobs, _ in policy.score([row.reply for row in rows]):
+            parts = logprobs.cpu().split([rows[index].reply.num_scored_tokens for index in indices])
+            found.update(zip(indices, (part.tolist() for part in parts), strict=True))
     return [found[index] for index in range(len(rows))]

@@ -151,7 +151,7 @@ class Run:
                 self._started = perf_counter()
                 self._tokens_before = self._policy.packed.tokens_run
                 self.last_evaluation = None
-                self._seconds.clear()
+                self._seconds = defaultdict(float, rollout_seconds=0.0)  # Under overlap, the last one plays nothing.
                 yield iteration
                 self._evaluate_if_due(iteration + 1, before_evaluation)
 

@@ -86,6 +86,7 @@ def test_groups_are_played_during_the_update_by_weights_one_iteration_old(config
     monkeypatch.setattr(trainer, "strategy_metrics", lambda *_: asked.clear() or {})
     lines = read_metrics(train(config, engine=engine))
     assert [line["staleness"] for line in lines] == [0, 1, 1]
+    assert lines[0].keys() == lines[-1].keys()
     assert not torch.equal(*before_updates[:2])
     assert all(torch.equal(of_iteration(i), before_updates[old]) for i, old in enumerate([0, 0, 1]))
     assert lines[0]["sampler_gap"] < 1e-4 < abs(lines[1]["importance_weight"] - 1)

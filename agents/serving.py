@@ -14,7 +14,7 @@ from tjpo_gym.agents.agent import MAX_REDRAWS, Agent
 from tjpo_gym.agents.model.devices import is_out_of_memory
 from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.sampling.engine import seed_of
-from tjpo_gym.agents.sampling.local_engine import Job, LocalEngine
+from tjpo_gym.agents.sampling.local_engine import Job
 from tjpo_gym.cases import request_to_avoid
 from tjpo_gym.chat.history import prompt_of_request
 from tjpo_gym.chat.protocol import ChatRequest, Piece, Refusal, answer_to
@@ -55,10 +55,7 @@ class Service:
         self._config = config = agent.config
         self._key = key
         self._format = agent.policy.renderer.reply_format
-        packed = agent.policy.packed
-        self._engine = LocalEngine(
-            packed, agent.policy.tokenizer, batch_size=config.decode_batch_size, reply_format=self._format
-        )
+        self._engine = agent.policy.local_engine()
         self._arrived = SimpleQueue[Pending | None]()
         self._choices: dict[Job, _Choice] = {}
         self.models = [MODEL, *(f"{MODEL}/way-{way}" for way in range(config.ways))]

@@ -109,16 +109,15 @@ def train_rl(
                     if has_enough(scored, rounds, config):
                         break
             play_next = None
-            if (
-                run.overlaps and iteration + 1 < config.iterations
-            ):  # The engine keeps the weights from before the update.
+            # An engine keeps the weights from before the update, so its sampler goes on serving.
+            if run.overlaps and iteration + 1 < config.iterations:
                 play_next = partial(play, sampler, iteration + 1, tasks_of(iteration + 1, config, range(config.groups)))
             del sampler  # Its KV caches.
 
             steps = steps_with_advantages([one for one in scored if one.teaches or not config.dynamic_sampling])
-            more = strategy_metrics(scored, descriptor) | (
-                {"staleness": int(ahead is not None)} if run.overlaps else {}
-            )
+            more = strategy_metrics(scored, descriptor)
+            if run.overlaps:
+                more["staleness"] = int(ahead is not None)
             if isinstance(credit, Coverage):
                 replays = credit.replay([one.group for one in scored], derive_seed(config.seed, iteration))
                 steps = with_replays(steps, replays, policy, thinks=bool(config.think), names=run.way_names)

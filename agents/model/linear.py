@@ -136,7 +136,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
         (rows, weight) = context.saved_tensors
-        (for_rows, for_weight) = context.needs_input_grad
-        return _Product.apply(gradient, weight.T) if for_rows else None, _Product.apply(
-            gradient.T, rows.T
-        ) if for_weight else None
+        (rows_need_one, weight_needs_one) = context.needs_input_grad
+        for_rows = _Product.apply(gradient, weight.T) if rows_need_one else None
+        for_weight = _Product.apply(gradient.T, rows.T) if weight_needs_one else None
+        return for_rows, for_weight

@@ -27,10 +27,9 @@ def side_by_side(
     played: Future[Played] = Future()
 
     def update_on_its_device() -> None:
+        index = None if device.type == "cpu" else device.index
         try:
-            with torch.accelerator.device_index(
-                None if device.type == "cpu" else device.index
-            ):  # Each thread has its own.
+            with torch.accelerator.device_index(index):  # Each thread has its own.
                 updated.set_result(update())
         except BaseException as error:
             updated.set_exception(error)

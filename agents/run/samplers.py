@@ -28,7 +28,7 @@ class Samplers:
         self._parallel = parallel
         self._engine = engine
         self._folder = folder
-        self.has_engine = bool(engine) and isinstance(policy, FreeTextPolicy)
+        self.has_engine = bool(engine)
 
     def __enter__(self) -> None:
         pass

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
@@ -168,9 +167,6 @@ class SomeInterventions(gymnasium.Wrapper):
         super().__init__(env)
         self._held_out = held_out
         self._cases = cases
-        self._of_task = defaultdict(list)
-        for case in cases:
-            self._of_task[case.task_id].append(case)
         self._request_rate = request_rate
         self._outage_rate = outage_rate
         self._rng = np.random.default_rng()
@@ -183,7 +179,7 @@ class SomeInterventions(gymnasium.Wrapper):
         cases = options.pop("cases", ())
         if self._cases:
             case = self._cases[int(np.random.default_rng(seed).integers(len(self._cases)))]
-            cases = [case, *self._of_task[case.task_id]]
+            cases = [case, *(other for other in self._cases if other.task_id == case.task_id)]
         self._can_be_down = [case for case in cases if case.blocked not in self._held_out]
         drawn = 1.0 if options.get("task_id") else self._rng.random()
         if cases and drawn < self._request_rate:

@@ -20,6 +20,10 @@ def token_scores(
     return logprobs, entropies[list(rows)]
 
 
+def entropies_of(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs).sum(dim=1)
+
+
 class _Scores(torch.autograd.Function):
     """Works on a few rows at a time, and makes their softmax again in the backward pass."""
 
@@ -30,7 +34,7 @@ class _Scores(torch.autograd.Function):
         for part, logprobs, (own, *places) in _parts(logits, rows, tokens, temperature):
             scores[own] = logprobs[tuple(places)]
             if entropy:
-                entropies[part] = -logprobs.exp().mul_(logprobs).sum(dim=1)
+                entropies[part] = entropies_of(logprobs)
         context.save_for_backward(logits, entropies)
         context.arguments = rows, tokens, temperature, entropy
         return scores, entropies

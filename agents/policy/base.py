@@ -73,7 +73,3 @@ class LanguagePolicy(ABC):
     @abstractmethod
     def tokenize_reply(self, prompt: str, commands: tuple[str, ...], target: str | Message) -> TokenizedReply | None:
         """Tokenize the command or the whole message that SFT teaches. Return None if this policy cannot say it."""
-
-
-def entropies_of(logprobs: torch.Tensor) -> torch.Tensor:
-    return -(logprobs.exp() * logprobs).sum(dim=1)

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 
 from tjpo_gym.agents.model.linear import for_sampling, replacing_layers
+from tjpo_gym.agents.model.logprobs import entropies_of
 from tjpo_gym.agents.model.packed_model import PackedModel
 from tjpo_gym.agents.model.packing import Query, Tokens, width_of
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
-from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores, entropies_of
+from tjpo_gym.agents.policy.base import LanguagePolicy, Sample, Scores
 from tjpo_gym.agents.rendering.renderer import Renderer
 from tjpo_gym.agents.sampling.engine import IMPOSSIBLE, require_finite
 from tjpo_gym.contract.conventions import admissible_actions

@@ -167,26 +167,45 @@ def test_the_memory_is_bounded_and_goes_through_json(monkeypatch):
     assert restored.replay(groups, 1) == credit.replay(groups, 1) != []
 
 
-def test_a_misstep_after_an_outage_is_paired_with_a_way_on_that_is_neither_blocked_nor_tried():
-    def episode(route, down):
-        """`!` marks a rejected command, and `>` one that finds the order."""
-        info, steps = {"state_key": "start", "intervention": "disruption"}, []
-        first = info
-        for word in route.split():
-            command = word.strip("!>")
-            info = info | {"action_valid": "!" not in word} | ({"state_key": "found"} if ">" in word else {})
-            info |= {"forbidden_commands": frozenset(down)} if command in down else {}
-            steps.append(Step(f"after {word}", command, float(word == "refund"), info))
-        return Episode("task", "request", first, steps, route.endswith("refund"))
+def outage(route, *down):
+    """`!` marks a rejected command, and `>` one that finds the order."""
+    info, steps = {"state_key": "start", "intervention": "disruption"}, []
+    first = info
+    for word in route.split():
+        command = word.strip("!>")
+        info = info | {"action_valid": "!" not in word} | ({"state_key": "found"} if ">" in word else {})
+        info |= {"forbidden_commands": frozenset(down)} if command in down else {}
+        steps.append(Step(f"after {word}", command, float(word == "refund"), info))
+    return Episode("task", "request", first, steps, route.endswith("refund"))
 
-    wins = [episode("bank! calls search> refund", ["bank"]), episode("search! bank> refund", ["search"])]
-    losses = [episode("mail! refund! calls refund!", ["mail", "bank"]), episode("search! bank> track!", ["search"])]
-    taught = archive.corrections(Group("task", wins + losses), 1.0, np.random.default_rng(0))
-    assert [(one.decision.prompt, one.decision.command) for one in taught] == [
+
+def corrected(*episodes):
+    taught = archive.corrections(Group("task", episodes), 1.0, np.random.default_rng(0))
+    return [(one.decision.prompt, one.decision.command) for one in taught]
+
+
+def test_a_misstep_after_an_outage_is_paired_with_a_way_on_that_is_neither_blocked_nor_tried():
+    wins = [outage("bank! calls search> refund", "bank"), outage("search! bank> refund", "search")]
+    losses = [outage("mail! refund! calls refund!", "mail", "bank"), outage("search! bank> track!", "search")]
+    assert corrected(*wins, *losses) == [
         ("after mail!", "search"),
         ("after calls", "search"),
         ("after bank>", "refund"),
     ]
+
+
+def test_giving_up_at_an_outage_is_a_misstep():
+    assert corrected(outage("mail! sorry", "mail"), outage("bank! search> refund", "bank")) == [
+        ("after mail!", "search")
+    ]
+
+
+def test_a_group_that_only_gives_up_or_retries_is_taught_the_tries_of_its_other_episodes():
+    stuck = [outage("mail! sorry", "mail"), outage("bank! bank! sorry", "bank")]
+    assert corrected(*stuck) == [("after mail!", "bank"), ("after bank!", "mail"), ("after bank!", "mail")]
+    # Where an episode does try another command, RL has something to go on, and nothing unproven is taught.
+    for turning in ("calls! search! sorry", "calls! search!"):
+        assert corrected(*stuck, outage(turning, "calls")) == []
 
 
 def test_without_state_keys_a_fact_that_only_a_win_has_found_is_not_taught_after_an_equal_observation():

@@ -15,7 +15,7 @@ from tjpo_gym.cases import is_among
 from tjpo_gym.chat.history import Chat
 from tjpo_gym.contract.conventions import listed_actions
 from tjpo_gym.hashing import fingerprint
-from tjpo_gym.records import Episode, Group, Step, decision_points
+from tjpo_gym.records import Episode, Group, Info, Step, decision_points
 from tjpo_gym.strategies import Label, Strategies
 
 Attempts = tuple[Attempt, ...]  # Those of one group.
@@ -168,26 +168,60 @@ def spread(commands: Sequence[str], groups: Sequence[Group], advantage: float) -
 
 
 def corrections(group: Group, advantage: float, rng: np.random.Generator) -> Iterator[Replay]:
-    """Where a step was rejected or broke a constraint, teach a command by which a win went on from the same state."""
-    ways_on: dict[object, dict[str, Step]] = defaultdict(dict)
-    for episode in (episode for episode in group.episodes if episode.success):
-        for (before, after), step in zip(pairwise(_states_of(episode)), episode.steps, strict=True):
-            if step.valid and (after != before or step is episode.steps[-1]):
-                ways_on[before][str(step.command)] = step
+    """At each misstep, teach a command by which another episode went on from the same state.
+
+    A misstep is rejected, breaks a constraint, or gives up at an outage.
+    """
+    ways_on = _ways_on(group)
     for episode in group.episodes:
         tried = set()
+        giving_up = episode.steps[-1] if _tries_nothing_else(episode) else None
         for state, (prompt, info), step in zip(
             _states_of(episode), decision_points(episode), episode.steps, strict=False
         ):
             tried.add(step.command)
-            blocked = info.get("forbidden_commands", frozenset())
-            is_news = not blocked and "forbidden_commands" in step.info  # An outage's first refusal is no mistake.
-            if (step.valid and not step.info.get("violated")) or is_news:
+            is_misstep = not step.valid or step.info.get("violated") or step is giving_up
+            if not is_misstep or step is _first_refusal(episode):
                 continue
             others = [one for one in ways_on[state].values() if one.command not in tried]
-            if allowed := [one for one in others if not any(is_among(part.command, blocked) for part in one.results)]:
+            if allowed := [one for one in others if not _is_blocked(one, info)]:
                 chosen = allowed[rng.integers(len(allowed))]
                 yield Replay(_decision(prompt, listed_actions(info), str(chosen.command), chosen.action), advantage)
+
+
+def _ways_on(group: Group) -> dict[str, dict[str, Step]]:
+    """Find the steps that are worth imitating, by the state before them and by their command: those of the wins.
+
+    A policy that never turns from an outage has no wins under one. The tries that the outage refused then stand in.
+    """
+    ways_on: dict[str, dict[str, Step]] = defaultdict(dict)
+    is_stuck = all(_tries_nothing_else(episode) for episode in group.episodes if _first_refusal(episode))
+    for episode in group.episodes:
+        for (before, after), step in zip(pairwise(_states_of(episode)), episode.steps, strict=True):
+            leads_to_a_win = episode.success and step.valid and (after != before or step is episode.steps[-1])
+            if leads_to_a_win or (is_stuck and step is _first_refusal(episode)):
+                ways_on[before][str(step.command)] = step
+    return ways_on
+
+
+def _first_refusal(episode: Episode) -> Step | None:
+    """Find the step that first met an outage. It is no mistake, since outages are unannounced."""
+    if "forbidden_commands" in episode.initial_info:
+        return None
+    return next((step for step in episode.steps if "forbidden_commands" in step.info), None)
+
+
+def _tries_nothing_else(episode: Episode) -> bool:
+    """Say whether an episode met an outage, and lost by only repeating what was down, or by ending there."""
+    if episode.success or not _first_refusal(episode):
+        return False
+    *since, last = (step for step in episode.steps if "forbidden_commands" in step.info)
+    only_repeats = all(not step.valid and _is_blocked(step, step.info) for step in since)
+    return only_repeats and (last.valid or _is_blocked(last, last.info))
+
+
+def _is_blocked(step: Step, info: Info) -> bool:
+    return any(is_among(result.command, info.get("forbidden_commands", frozenset())) for result in step.results)
 
 
 def _states_of(episode: Episode) -> Iterator[str]:

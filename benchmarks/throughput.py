@@ -6,8 +6,6 @@ comparison is left out, and its ratio is null. The last line is JSON.
 
 import json
 import multiprocessing
-import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,6 +22,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 from transformers.utils import logging
 
 from baselines import PlainLoop, Trl
+from memory import peak_gb
 from replay import WORDS, Ours
 from tjpo_gym.agents import TrainConfig, sft
 from tjpo_gym.agents.environments import Environments
@@ -146,13 +145,10 @@ class Worker:
         steps = [step for group in groups for episode in group.episodes for step in episode.steps]
         if not all(step.command for step in steps):
             raise RuntimeError("a scripted reply did not parse")
-        if side.model.device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated()
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = torch.cuda.max_memory_allocated() / 1e9 if side.model.device.type == "cuda" else peak_gb()
         distinct = distinct_share([step.extra.reply for step in steps]) if isinstance(side, Ours) else None
         played = fingerprint(repr([(step.action, step.observation) for step in steps]))
-        return Timing(seconds, cls.flops, peak / 1e9, grad_norm, played, len(steps), distinct)
+        return Timing(seconds, cls.flops, peak, grad_norm, played, len(steps), distinct)
 
 
 def distinct_share(choices: list[Any]) -> float:

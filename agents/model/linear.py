@@ -1,5 +1,6 @@
 """Faster linear layers. They give what the model's own give, but for rounding."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,11 @@ Forwards = Mapping[torch.nn.Module, Callable[[Tensor], Tensor]]
 _MIN_MULTIPLICATIONS = 2**22
 _MIN_WEIGHTS = 2**16  # Of a layer, for a product of a few tokens.
 _MAX_WEIGHTS = 10**9  # Of a model. The copy of a larger one might not fit.
+
+# oneDNN and torch each keep a kernel for 1,024 shapes, and nearly every pass has new ones. Those take 600 MB, and their
+# coming and going fragments the heap for as long as a run lasts. One pass needs fewer than these.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def speed_up(model: Any) -> None:

@@ -1,4 +1,8 @@
+import os
 import pickle
+import re
+import subprocess
+import sys
 from collections import Counter
 from copy import deepcopy
 
@@ -182,3 +186,16 @@ def test_the_reference_keeps_its_own_adapter(used):
     with reference.swapped_in():
         torch.testing.assert_close(plain_logprobs(policy.model, (5,), (6, 7)), plain_logprobs(untouched, (5,), (6, 7)))
     assert not any(weight.any() for weight in policy.model.parameters() if weight.requires_grad)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_kernel_of_an_old_shape_is_let_go_and_that_of_a_recent_one_kept():
+    program = """
+import torch, tjpo_gym.agents.model.linear
+for rows in [*range(1, 301), 250, 2]:
+    torch.ops.mkldnn._linear_pointwise(torch.ones(rows, 8), torch.ones(8, 8), None, "none", [], "")
+"""
+    own = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    log = subprocess.check_output([sys.executable, "-c", program], env=own | {"ONEDNN_VERBOSE": "profile_create"})
+    made = [int(rows) for rows in re.findall(rb"cache_miss,cpu,inner_product.*,mb(\d+)ic", log)]
+    assert made == [*range(1, 301), 2]

@@ -110,7 +110,8 @@ class AfterPrefix(DynamicLayer):
 
 def stacked(cache: Any, dtype: torch.dtype) -> Tensor:
     """Turn a pass's cache into one tensor of the shape (layers, 2, rows, heads, columns, features)."""
-    return torch.stack([torch.stack([part.to(dtype) for part in (one.keys, one.values)]) for one in cache.layers])
+    parts = [part.to(dtype) for layer in cache.layers for part in (layer.keys, layer.values)]
+    return torch.stack(parts).unflatten(0, (-1, 2))
 
 
 def _refuse_late_gradient(_: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Trains against a real vLLM server and a slow environment, with and without overlap. The last line is JSON.
 
 First run `overlap.py FOLDER`, which makes a small model there. Serve FOLDER/warm/model as docs/scale.md says, and then
-add --engine-url. Overlap hides the shorter of rollout and update, so the gain depends on --wait.
+add --engine-url. Overlap hides the shorter of rollout and update, so the gain depends on --wait and --epochs.
 """
 
 import json
@@ -27,11 +27,11 @@ SETTINGS = TrainConfig(
     replies="free",
     max_reply_tokens=4,
     env_kwargs={"max_steps": 6, "min_solution_length": 1},
-    tiny_width=256,
+    tiny_width=512,
     groups=8,
-    warm_start_steps=60,
-    warm_start_learning_rate=1e-3,
-    learning_rate=1e-4,
+    warm_start_steps=120,
+    warm_start_learning_rate=5e-4,
+    learning_rate=5e-6,
     kl_weight=0.01,
     eval_tasks=64,
     eval_rollouts=4,
@@ -47,7 +47,9 @@ class Options:
     engine_url: str | None = None
     wait: float = 0.2
     """Seconds that each step of the environment takes."""
-    iterations: int = 25
+    epochs: int = 10
+    """With these, the update takes about as long as the rollouts on two cores."""
+    iterations: int = 20
     seeds: int = 3
 
 
@@ -75,7 +77,8 @@ def main(options: Options) -> None:
     if not options.engine_url:
         return make_model(options.folder)
     config = replace(SETTINGS, model=str(options.folder / "warm/model"), warm_start_steps=0, env_threads=64)
-    config = replace(config, engine="vllm", engine_url=options.engine_url, iterations=options.iterations)
+    config = replace(config, engine="vllm", engine_url=options.engine_url)
+    config = replace(config, iterations=options.iterations, epochs=options.epochs)
     held_out = partial(gymnasium.make, config.env, split="test", **config.env_kwargs)
     results: dict[str, Any] = {"success_before": read_json(options.folder / "warm/eval.json")["success"]}
     for seed in range(options.seeds):

@@ -44,17 +44,15 @@ def each_bit(bits: int) -> Iterator[int]:
 @lru_cache(maxsize=1)  # The generator and then the solver ask for the same room.
 def exits_of(floor: int, stride: int) -> dict[int, list[tuple[int, int, int]]]:
     """For each cell and each move onto the floor, in the order of MOVES: the cells ahead, beyond and behind."""
-    exits = {}
-    for cell in each_bit(floor):
-        up, down, left, right = cell >> stride, cell << stride, cell >> 1, cell << 1
-        moves = (
-            (up, up >> stride, down),
-            (down, down << stride, up),
-            (left, left >> 1, right),
-            (right, right << 1, left),
-        )
-        exits[cell] = [move for move in moves if move[0] & floor]
-    return exits
+    around = 1 | 5 << stride - 1 | 1 << 2 * stride  # The neighbours of the cell at bit `stride`.
+    return {cell: _exits(cell, floor & cell * around >> stride, stride) for cell in each_bit(floor)}
+
+
+@lru_cache(maxsize=2**14)
+def _exits(cell: int, neighbours: int, stride: int) -> list[tuple[int, int, int]]:
+    up, down, left, right = cell >> stride, cell << stride, cell >> 1, cell << 1
+    moves = (up, up >> stride, down), (down, down << stride, up), (left, left >> 1, right), (right, right << 1, left)
+    return [move for move in moves if move[0] & neighbours]
 
 
 def _bits(cells: Iterable[Cell], stride: int) -> int:

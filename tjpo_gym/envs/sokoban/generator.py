@@ -57,11 +57,15 @@ def _carve(height: int, width: int, rng: random.Random) -> int:
     cell = rng.randint(1, height - 1), rng.randint(1, width - 1)
     steps = _steps_of_a_walk(height, width)
     floor = 0
+    # `rng.choice` makes these same draws from 4 or 5 options, in three times as long.
     for _ in range(int(_STEPS_FOR_A_SIDE * (height + width))):
         if rng.random() < _CHANCE_TO_TURN:
-            heading = rng.choice(_HEADINGS)
+            while (heading := rng.getrandbits(3)) >= len(_HEADINGS):
+                pass
+        while (brush := rng.getrandbits(3)) >= len(_BRUSHES):
+            pass
         cell, cleared = steps[cell][heading]
-        floor |= rng.choice(cleared)
+        floor |= cleared[brush]
     return floor
 
 

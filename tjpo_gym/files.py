@@ -3,7 +3,6 @@
 import csv
 import gzip
 import json
-import os
 import re
 import zlib
 from collections import Counter
@@ -236,7 +235,3 @@ def _dialect_of(header: str, ending: str) -> dict[str, Any]:
         dialect = csv.Sniffer().sniff(header[:10_000], delimiters="\t" if "\t" in header else ",;")
         return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
     return {"delimiter": "\t" if ending == ".tsv" else ","}
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tjpo-gym"

@@ -12,8 +12,8 @@ from typing import Any
 
 from tjpo_gym.contract.imports import locations_of
 from tjpo_gym.errors import InputError
-from tjpo_gym.files import cache_folder
 from tjpo_gym.store.sharing import secrets_in, without_secrets
+from tjpo_gym.user_cache import cache_folder
 
 _CODE = re.compile(r"([\w.]+):(.*)", re.DOTALL)
 # These only compute a number from text, whatever they are given.

@@ -1,3 +1,6 @@
+import json
+import os
+
 import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -5,6 +8,8 @@ from gymnasium.utils.env_checker import check_env
 import households
 from households import ALFWORLD, ENGINES
 from support import SOKOBAN
+from tjpo_gym import user_cache
+from tjpo_gym.envs.alfworld import interventions
 from tjpo_gym.wrappers import Constraint, Disruption
 
 TASK = "pick_heat_then_place_in_recep-Home/trial_1"
@@ -31,6 +36,25 @@ def test_each_type_is_blocked_in_turn_with_the_plan_around_it(tmp_path):
     cases = {case.blocked: case for case in home(tmp_path).get_wrapper_attr("intervention_cases")()}
     assert {kind: list(case.plan) for kind, case in cases.items()} == {"cabinet": FROM_DESK, "desk": FROM_CABINET}
     assert cases["cabinet"].commands == {"go to cabinet 1", "go to cabinet 2"}
+
+
+def test_a_later_start_reads_the_cases_from_the_cache_until_a_game_changes(tmp_path, monkeypatch):
+    def cases(env):
+        interventions.list_cases.cache_clear()
+        return env.get_wrapper_attr("intervention_cases")()
+
+    searched = []
+    find = interventions._ways_around
+    monkeypatch.setattr(interventions, "_ways_around", lambda file: searched.append(file) or find(file))
+    monkeypatch.setattr(user_cache, "_SECONDS_WORTH_KEEPING", -1)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    env = home(tmp_path)
+    first = cases(env)
+    assert (len(first), cases(env), len(searched)) == (2, first, 1)
+    game = households.game("pick_heat_then_place_in_recep", moved={"apple 1": ["cabinet 1"]})
+    searched[0].path.write_text(json.dumps(game))
+    os.utime(searched[0].path, ns=(0, searched[0].modified + 10**10))  # A file system's clock may be coarse.
+    assert cases(env) == []
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import gymnasium
 
+from tjpo_gym import user_cache
 from tjpo_gym.envs.sokoban import levels
 
 
@@ -12,7 +13,7 @@ def test_a_list_that_was_slow_to_find_is_read_again_unless_it_is_damaged(tmp_pat
     searches = []
     find = levels._find_levels
     monkeypatch.setattr(levels, "_find_levels", lambda *given: searches.append(given) or find(*given))
-    monkeypatch.setattr(levels, "_SECONDS_WORTH_KEEPING", 0)
+    monkeypatch.setattr(user_cache, "_SECONDS_WORTH_KEEPING", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     found = listed()
     assert (listed(), len(searches)) == (found, 1)

@@ -11,7 +11,7 @@ from tjpo_gym.envs.alfworld.descriptors import ActionTypes, Locations
 from tjpo_gym.envs.alfworld.expert import Expert, read_errand
 from tjpo_gym.envs.alfworld.fast_engine import FastEngine
 from tjpo_gym.envs.alfworld.games import Engine
-from tjpo_gym.envs.alfworld.interventions import cases_of
+from tjpo_gym.envs.alfworld.interventions import list_cases
 from tjpo_gym.envs.alfworld.notebook import Notebook
 from tjpo_gym.envs.alfworld.textworld_engine import TextWorldEngine
 from tjpo_gym.errors import InputError, require_choice, require_integer
@@ -108,7 +108,7 @@ class ALFWorldEnv(gymnasium.Env[str, str]):
 
     def intervention_cases(self) -> list[InterventionCase]:
         """List two cases for each game whose target is in two types of receptacle: one without each type."""
-        return [case for task in self.task_ids for case in cases_of(task, games.game_file(self._folder, task))]
+        return list(list_cases(tuple((task, games.game_file(self._folder, task)) for task in self.task_ids)))
 
     @staticmethod
     def sketch(episode: Episode) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import lru_cache
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +13,37 @@ from tjpo_gym.envs.alfworld.games import GameFile
 from tjpo_gym.envs.alfworld.household import Household
 from tjpo_gym.envs.alfworld.notebook import Notebook, kind_of
 from tjpo_gym.records import InterventionCase
+from tjpo_gym.user_cache import kept_list
 
 Plan = tuple[str, ...]
 
 _MAX_PLAN_LENGTH = 20
 _MAX_EXTRA_ACTIONS = 2
+_LIST_VERSION = 1  # Raise it when a game comes to give other cases.
 
 
-@lru_cache(maxsize=4096)
-def cases_of(task_id: str, file: GameFile) -> tuple[InterventionCase, ...]:
-    """Return a game's two cases, or none. Of several pairs, the one whose plans are most alike in length is taken."""
+@lru_cache(maxsize=8)
+def list_cases(games: tuple[tuple[str, GameFile], ...]) -> tuple[InterventionCase, ...]:
+    """List two cases for each of these task ids and files that has them: one without each type of receptacle."""
+
+    def find() -> list[Any]:
+        return [[task_id, *way] for task_id, file in games for way in _ways_around(file)]
+
+    key = [_LIST_VERSION, [(task_id, str(file.path), file.modified) for task_id, file in games]]
+    return tuple(
+        InterventionCase(
+            task_id=task_id,
+            blocked=kind,
+            request=f"Do not go to any {kind}.",
+            commands=frozenset(f"go to {place}" for place in places),
+            plan=tuple(plan),
+        )
+        for task_id, kind, places, plan in kept_list("alfworld", key, find)
+    )
+
+
+def _ways_around(file: GameFile) -> list[tuple[str, list[str], Plan]]:
+    """Return two types or none, each with its places and a plan without them. The plans most alike in length win."""
     house = load_game(file).household
     errand = read_errand(file)
     sources = defaultdict(list)
@@ -36,18 +58,12 @@ def cases_of(task_id: str, file: GameFile) -> tuple[InterventionCase, ...]:
     ]
     pairs = [(one, other) for one, other in combinations(plans, 2) if _are_alternatives(*one, *other)]
     if not pairs:
-        return ()
+        return []
     pair = min(pairs, key=lambda pair: (abs(len(pair[0][1]) - len(pair[1][1])), len(pair[0][1])))
-    return tuple(
-        InterventionCase(
-            task_id=task_id,
-            blocked=kind,
-            request=f"Do not go to any {kind}.",
-            commands=frozenset(f"go to {place}" for place in house.location_of if kind_of(place) == kind),
-            plan=way_around,
-        )
+    return [
+        (kind, [place for place in house.location_of if kind_of(place) == kind], way_around)
         for (kind, _), (_, way_around) in (pair, pair[::-1])
-    )
+    ]
 
 
 def _stands_apart(kind: str, house: Household) -> bool:

@@ -1,11 +1,9 @@
 """The levels that an environment plays, with their ids: generated ones that pass a split and filters, or a file's."""
 
-import json
 import logging
 import os
 import random
 from collections.abc import Container
-from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
 from itertools import islice
@@ -20,8 +18,8 @@ from tjpo_gym.envs.sokoban.level_files import read_levels
 from tjpo_gym.envs.sokoban.rules import Level
 from tjpo_gym.envs.sokoban.solver import MAX_POSITIONS, search
 from tjpo_gym.errors import InputError, require_choice, require_integer
-from tjpo_gym.files import cache_folder
-from tjpo_gym.hashing import derive_seed, fingerprint
+from tjpo_gym.hashing import derive_seed
+from tjpo_gym.user_cache import kept_list
 
 _TEST_LEVELS = 512
 _MIN_STEPS_FOR_A_FILE = 200  # People design small levels that take many moves.
@@ -31,7 +29,6 @@ MAX_TRIES = 10_000
 MAX_GENERATOR_POSITIONS = 3_000_000
 _ONE_TEST_LEVEL_IN = 5
 _LIST_VERSION = 1  # Raise it when a seed comes to give other levels.
-_SECONDS_WORTH_KEEPING = 3
 _SECONDS_BETWEEN_REPORTS = 30  # Levels that pass a narrow filter are rare, and a list of them can take minutes.
 
 
@@ -180,23 +177,9 @@ def draw_level(source: LevelSource, seed: int) -> Level:
 
 @lru_cache(maxsize=8)
 def list_levels(source: LevelSource, count: int) -> dict[str, Level]:
-    """List the first `count` distinct levels of a fixed stream, by id, or fewer if the generator runs out.
-
-    A list that was slow to find is kept in the user's cache.
-    """
-    name = fingerprint([_LIST_VERSION, astuple(source), count])
-    path = cache_folder() / "sokoban" / f"{name}.json"
-    with suppress(OSError, ValueError, TypeError):
-        ids, checksum = json.loads(path.read_bytes())
-        if fingerprint(ids) == checksum:
-            return {task_id: level for task_id in ids if (level := level_from_id(task_id))}
-    started = monotonic()
-    levels = _find_levels(source, count)
-    if monotonic() - started > _SECONDS_WORTH_KEEPING:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps([list(levels), fingerprint(list(levels))]), encoding="utf-8")
-    return levels
+    """List the first `count` distinct levels of a fixed stream, by id, or fewer if the generator runs out."""
+    ids = kept_list("sokoban", [_LIST_VERSION, astuple(source), count], lambda: list(_find_levels(source, count)))
+    return {task_id: level for task_id in ids if (level := level_from_id(task_id))}
 
 
 def _find_levels(source: LevelSource, count: int) -> dict[str, Level]:

@@ -122,6 +122,8 @@ class Worker:
         """Matrix products only, padding included. A backward pass counts as two forward ones."""
         head, shape, heads = model.get_output_embeddings(), model.config, model.config.num_attention_heads
         weights = sum(p.numel() for p in model.base_model.parameters()) - model.get_input_embeddings().weight.numel()
+        last = model.base_model.layers[-1]
+        late_weights = sum(p.numel() for part in (last.self_attn.o_proj, last.mlp) for p in part.parameters())
 
         def add(products: float) -> None:
             cls.flops += 2 * products * (3 if torch.is_grad_enabled() else 1)
@@ -132,9 +134,11 @@ class Worker:
             scores = tokens.numel() * keys
             if isinstance(blocks := inputs.get("blocks"), Blocks):
                 scores = sum(one.mask.numel() for one in blocks.buckets) * blocks.queries.shape[1] / heads
-            add(tokens.numel() * weights + 2 * shape.num_hidden_layers * shape.hidden_size * scores)
+            add(tokens.numel() * (weights - late_weights) + 2 * shape.num_hidden_layers * shape.hidden_size * scores)
 
         model.base_model.register_forward_pre_hook(count_layers, with_kwargs=True)
+        # We run the end of the last layer on fewer tokens than the rest.
+        last.mlp.register_forward_hook(lambda _, arguments, output: add(output.shape[:-1].numel() * late_weights))
         head.register_forward_hook(lambda _, arguments, logits: add(logits.numel() * shape.hidden_size))
 
     @classmethod

@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.hooks import RemovableHandle
 from transformers import Cache, PreTrainedModel
 
 from tjpo_gym.agents.model import attention
@@ -64,6 +64,7 @@ class PackedModel:
                 keep_fewer_activations(model)
                 if self.config._attn_implementation == "sdpa" and weights >= _WEIGHTS_WORTH_JOINING:
                     self.config._attn_implementation = attention.NAME
+        self._last_layer = _last_layer_of(model) if self.config.model_type in TREE_MODELS else None
         attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
         pass_cost = (_CPU_PASS_FLOPS if is_cpu else _GPU_PASS_FLOPS) / (2 * weights)
         in_blocks = is_cpu and self.config._attn_implementation == attention.NAME
@@ -168,14 +169,31 @@ class PackedModel:
                 states[prompt] = block[:, :, index][..., [at if at < start else at + past - start for at in path], :]
         return logits, states
 
-    def logits_at(self, index: tuple[Any, Any]) -> RemovableHandle:
-        """Return a context in which the output head sees only these rows and columns.
+    @contextmanager
+    def logits_at(self, index: tuple[Any, Any]) -> Iterator[None]:
+        """Compute only these rows and columns in the output head, and if possible from the last attention onwards.
 
         `logits_to_keep` cannot pick other columns in each row, and calling the head ourselves would skip what some
         models do after it, such as capping or scaling.
         """
-        head = self.model.get_output_embeddings()
-        return head.register_forward_pre_hook(lambda _, arguments: (arguments[0][index], *arguments[1:]))
+
+        def pick(_: Any, arguments: Any) -> Any:
+            return arguments[0][index], *arguments[1:]
+
+        layer = self._last_layer
+        if layer is None:
+            with self.model.get_output_embeddings().register_forward_pre_hook(pick):
+                yield
+            return
+        # The layer's residual stream has only those places, but its attention reads all.
+        whole: list[Any] = []
+        with (
+            layer.register_forward_pre_hook(lambda _, arguments: whole.append(arguments[0])),
+            layer.register_forward_pre_hook(pick),
+            layer.input_layernorm.register_forward_pre_hook(lambda *_: whole.pop()),
+            layer.self_attn.o_proj.register_forward_pre_hook(pick),
+        ):
+            yield
 
     def __call__(self, **inputs: Any) -> Any:
         self.tokens_run += inputs["input_ids"].numel()
@@ -207,6 +225,15 @@ class PackedModel:
             logits = self.forward([Row([Query((0, 0), [()])])], [(0, 1)])[0]
             if logits.requires_grad:
                 (0 * logits.sum()).backward()
+
+
+def _last_layer_of(model: Any) -> Any:
+    """Find the last layer, if it has attention and then an MLP, and is not run again by gradient checkpointing."""
+    layers = [layer for layer in model.modules() if hasattr(getattr(layer, "self_attn", None), "o_proj")]
+    if len(layers) != model.config.get_text_config().num_hidden_layers or "forward" in vars(layers[-1]):
+        return None
+    has_norms = all(getattr(layers[-1], name, None) for name in ("input_layernorm", "post_attention_layernorm"))
+    return layers[-1] if has_norms else None
 
 
 def _longest(queries: Sequence[Query]) -> int:

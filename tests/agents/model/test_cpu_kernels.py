@@ -88,6 +88,17 @@ def test_wide_trees_give_the_stock_models_log_probabilities_and_gradients(archit
     assert bool(used["gathered"]) == (untouched.config._attn_implementation == "sdpa")  # Gemma 2's is eager.
 
 
+@pytest.mark.parametrize("adapter", ["whole", "lora"])
+def test_the_last_mlp_runs_only_on_the_tokens_that_are_scored(adapter):
+    policy, _ = policy_and_untouched_model("qwen2", adapter)
+    tokens = []
+    for name, layer in policy.model.named_modules():
+        if name.endswith(".mlp"):
+            layer.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[:-1].numel()))
+    list(policy.score([FreeTextReply((5, 6, 7, 8, 9), (10, 11))]))
+    assert tokens == [6, 2]
+
+
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_each_new_engine_samples_from_the_present_weights_and_leaves_the_model_trainable(adapter, used):
     policy, untouched = policy_and_untouched_model("qwen2", adapter)

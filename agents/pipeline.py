@@ -20,7 +20,7 @@ from tjpo_gym.agents.model.tiny import build_tiny
 from tjpo_gym.agents.optim.data_parallel import DataParallel
 from tjpo_gym.agents.policy.base import LanguagePolicy
 from tjpo_gym.agents.run.monitor import MAX_ENGINE_GAP, check_trackers
-from tjpo_gym.agents.run.resources import fit_resources
+from tjpo_gym.agents.run.resources import fit_resources, reusing_memory
 from tjpo_gym.agents.run.run import Evaluation, Run
 from tjpo_gym.agents.run.samplers import Samplers
 from tjpo_gym.agents.run.signals import Signals
@@ -104,6 +104,7 @@ def run_pipeline(
 
     can_be_down = environments.what_can_be_down() if environments.derives_cases else None
     with (
+        reusing_memory(fitted, source),
         samplers,
         Run(
             policy, credit, config, parallel, samplers, evaluate_policy, signals, folder, locked, saved, can_be_down

@@ -32,6 +32,7 @@ from tjpo_gym.agents.model.packing import Query, Row
 from tjpo_gym.agents.model.precision import uses_bf16
 from tjpo_gym.agents.model.pretrained import load_pretrained
 from tjpo_gym.agents.model.tiny import train_tokenizer
+from tjpo_gym.agents.run.resources import reusing_memory
 from tjpo_gym.agents.sft import gather_demonstrations
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
@@ -105,6 +106,7 @@ class Worker:
 
     side: Any
     flops = 0.0
+    contexts = ExitStack()  # They last as long as the process.
 
     @classmethod
     def start(cls, name: str, config: TrainConfig) -> None:
@@ -115,6 +117,8 @@ class Worker:
         # An untimed pass, which pages in the weights and the kernels.
         model(input_ids=torch.zeros((2, 64), dtype=torch.long, device=model.device)).logits.sum().backward()
         model.zero_grad()
+        if name == "ours":  # As `train` does.
+            cls.contexts.enter_context(reusing_memory(config, str(config.model)))
         cls.side = SIDES[name](model, tokenizer, config)
 
     @classmethod

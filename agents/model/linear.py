@@ -14,7 +14,7 @@ Forwards = Mapping[torch.nn.Module, Callable[[Tensor], Tensor]]
 
 # A smaller product takes less time than the call of oneDNN.
 _MIN_MULTIPLICATIONS = 2**22
-_MIN_WEIGHTS = 2**16  # Of a layer, for a product of a few tokens.
+_MIN_WEIGHTS = 2**16  # Of a layer. A narrower one gains less than oneDNN takes to compile each new shape.
 _MAX_WEIGHTS = 10**9  # Of a model. The copy of a larger one might not fit.
 
 # oneDNN and torch each keep a kernel for 1,024 shapes, and nearly every pass has new ones. Those take 600 MB, and their
@@ -28,7 +28,7 @@ def speed_up(model: Any) -> None:
     for layer in model.modules():
         if _is_plain_lora(layer):
             vars(layer)["forward"] = partial(_lora_forward, layer)
-        elif _is_plain(layer) and layer.weight.is_cpu and _is_mkl_slow():
+        elif _is_plain(layer) and layer.weight.is_cpu and layer.weight.numel() >= _MIN_WEIGHTS and _is_mkl_slow():
             vars(layer)["forward"] = partial(_onednn_forward, layer)
 
 

@@ -158,7 +158,7 @@ class PackedModel:
             inputs["cache"] = Cache(layer_class_to_replicate=AfterPrefix)
         wanted = torch.tensor([[(row, column - starts[row]) for row, column in places]], device=device)
         with self.logits_at((wanted[..., 0], wanted[..., 1])):
-            logits = self(**inputs, use_cache="cache" in inputs).logits[0]
+            logits = self(**inputs, use_cache="cache" in inputs).logits.squeeze(0)  # `[0]` would copy the gradient.
         if not keep_cache:
             return logits, {}
         block = stacked(inputs["cache"], self.dtype)

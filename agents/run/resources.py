@@ -1,8 +1,12 @@
 """Fits a run's passes into its device's memory, and refuses at once one whose memory or disk cannot suffice."""
 
+import ctypes
 import math
 import os
+import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +27,7 @@ _USABLE = 0.9  # Of the memory. The rest is for fragments, masks and the librari
 _MIN_TOKEN_BUDGET = 512
 _ADVISED_RANK = 16
 _RATE_UNDER_LORA = 10  # Times that of full weights, by the usual rule.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
 
 def fit_resources(
@@ -30,7 +35,7 @@ def fit_resources(
 ) -> TrainConfig:
     """Return the settings under which the passes fit, or raise if none do. The tiny model has no `source`."""
     sizes = read_sizes(source, config.lora_rank) if source else Sizes()
-    memory = _host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    memory = _host_memory()
     if parallel.device.type == "cuda":
         memory = devices.free_memory(parallel.device)
     shards = parallel.size if parallel.is_sharded else 1
@@ -76,6 +81,31 @@ def memory_needed(config: TrainConfig, sizes: Sizes, shards: int = 1) -> float:
     return (state + rounded) / shards + config.token_budget * width * (activations + 2 * sizes.vocabulary)
 
 
+@contextmanager
+def reusing_memory(config: TrainConfig, source: str) -> Iterator[None]:
+    """On a CPU, keep what tensors free for the next ones. glibc would give it back, and fault each page in again.
+
+    That raises the peak by about a tenth, so it is done only where the run needs at most half of the memory.
+    """
+    is_possible = devices.choose_device(config).type == "cpu" and platform.libc_ver()[0] == "glibc"
+    if not (
+        is_possible and source and 2 * memory_needed(config, read_sizes(source, config.lora_rank)) <= _host_memory()
+    ):
+        yield
+        return
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The settings cannot be read. These are what glibc arrives at in a process that has large tensors.
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
+
+
 def _checkpoint_bytes(config: TrainConfig, sizes: Sizes) -> int:
     return 4 * sizes.trained * (4 if config.kl_weight else 3)  # With Adam's two moments, and the reference.
 
@@ -103,5 +133,7 @@ def _require_disk(config: TrainConfig, sizes: Sizes, run: Path, *, has_engine: b
 
 
 def _host_memory() -> float:
+    """Return the bytes that each of this machine's processes may take."""
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
-    return min(psutil.virtual_memory().total + psutil.swap_memory().total, int(limit) if limit.isdigit() else 2**63)
+    total = min(psutil.virtual_memory().total + psutil.swap_memory().total, int(limit) if limit.isdigit() else 2**63)
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -1,5 +1,8 @@
+import platform
 import re
 import shutil
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -101,3 +104,29 @@ def test_a_run_frees_the_model_of_an_earlier_one_before_it_loads_its_own(small_m
     for name in "ab":
         train(settings(model=small_model, out=tmp_path / name, iterations=0, **SMALL_RUN))
     assert len(models) == 2
+
+
+KEPT_MEGABYTES = """
+import sys, psutil, torch
+from tjpo_gym.agents import TrainConfig
+from tjpo_gym.agents.run import resources
+
+def held():
+    return (psutil.Process().memory_info().rss - before) // 10**6
+
+config, source = TrainConfig(preset="sokoban-smol", model=sys.argv[1], device="cpu"), sys.argv[1]
+needed = resources.memory_needed(config, resources.read_sizes(source, config.lora_rank))
+before = psutil.Process().memory_info().rss
+for times in (1.9, 2.1, 1.9):
+    resources._host_memory = lambda: times * needed
+    with resources.reusing_memory(config, source):
+        torch.ones(10**8)
+        print(held())
+    print(held())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_kept_only_during_a_run_that_has_room_to_spare(small_model):
+    output = subprocess.check_output([sys.executable, "-c", KEPT_MEGABYTES, small_model], text=True)
+    assert [round(int(line) / 400) for line in output.split()] == [0, 0, 1, 0, 0, 0]

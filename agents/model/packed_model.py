@@ -202,6 +202,8 @@ class PackedModel:
             heads = self.config.num_attention_heads
             key_heads = getattr(self.config, "num_key_value_heads", heads)
             inputs["blocks"] = attention.blocks_of(inputs["attention_mask"], heads, key_heads)
+        if getattr(self.config, "output_router_logits", False):  # Their loss goes unused, and fails on a 4D mask.
+            inputs["output_router_logits"] = False
         with self.autocast(), without_cudnn_attention():
             return self.model(**inputs)
 

@@ -88,6 +88,16 @@ def test_wide_trees_give_the_stock_models_log_probabilities_and_gradients(archit
     assert bool(used["gathered"]) == (untouched.config._attn_implementation == "sdpa")  # Gemma 2's is eager.
 
 
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss"])
+def test_a_mixture_that_was_saved_with_its_router_loss_on_is_scored_as_a_tree(architecture):
+    policy, untouched = policy_and_untouched_model(architecture, "whole")
+    policy.model.config.output_router_logits = True
+    replies = [FreeTextReply((5, 6, 7), (10, 11, 12)), FreeTextReply((5, 6, 7), (12, 11, 10))]
+    ((indices, logprobs, _),) = policy.score(replies)
+    plain = torch.cat([plain_logprobs(untouched, *replies[index]) for index in indices])
+    torch.testing.assert_close(logprobs, plain, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("adapter", ["whole", "lora"])
 def test_the_last_mlp_runs_only_on_the_tokens_that_are_scored(adapter):
     policy, _ = policy_and_untouched_model("qwen2", adapter)

@@ -35,7 +35,7 @@ def test_a_layer_imports_none_that_builds_on_it(layer):
 ORDERS = {
     "tjpo_gym": [
         "records errors files garbage hashing spaces text",
-        "contract",
+        "contract user_cache",
         "replies calling chat",
         "descriptors templates routes diversity advantages credits attempts strategies cases archive coverage",
         "fallbacks metrics audit integrations",

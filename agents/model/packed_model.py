@@ -64,7 +64,8 @@ class PackedModel:
                 keep_fewer_activations(model)
                 if self.config._attn_implementation == "sdpa" and weights >= _WEIGHTS_WORTH_JOINING:
                     self.config._attn_implementation = attention.NAME
-        self._last_layer = _last_layer_of(model) if self.config.model_type in TREE_MODELS else None
+        # By its name, because sharding swaps `model` for a copy.
+        self._last_layer = _name_of_last_layer(model) if self.config.model_type in TREE_MODELS else None
         attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
         pass_cost = (_CPU_PASS_FLOPS if is_cpu else _GPU_PASS_FLOPS) / (2 * weights)
         in_blocks = is_cpu and self.config._attn_implementation == attention.NAME
@@ -180,12 +181,12 @@ class PackedModel:
         def pick(_: Any, arguments: Any) -> Any:
             return arguments[0][index], *arguments[1:]
 
-        layer = self._last_layer
-        if layer is None:
+        if self._last_layer is None:
             with self.model.get_output_embeddings().register_forward_pre_hook(pick):
                 yield
             return
         # The layer's residual stream has only those places, but its attention reads all.
+        layer: Any = self.model.get_submodule(self._last_layer)
         whole: list[Any] = []
         with (
             layer.register_forward_pre_hook(lambda _, arguments: whole.append(arguments[0])),
@@ -229,13 +230,14 @@ class PackedModel:
                 (0 * logits.sum()).backward()
 
 
-def _last_layer_of(model: Any) -> Any:
+def _name_of_last_layer(model: Any) -> str | None:
     """Find the last layer, if it has attention and then an MLP, and is not run again by gradient checkpointing."""
-    layers = [layer for layer in model.modules() if hasattr(getattr(layer, "self_attn", None), "o_proj")]
-    if len(layers) != model.config.get_text_config().num_hidden_layers or "forward" in vars(layers[-1]):
+    names = [name for name, layer in model.named_modules() if hasattr(getattr(layer, "self_attn", None), "o_proj")]
+    if len(names) != model.config.get_text_config().num_hidden_layers:
         return None
-    has_norms = all(getattr(layers[-1], name, None) for name in ("input_layernorm", "post_attention_layernorm"))
-    return layers[-1] if has_norms else None
+    last = model.get_submodule(names[-1])
+    has_norms = all(getattr(last, name, None) for name in ("input_layernorm", "post_attention_layernorm"))
+    return names[-1] if has_norms and "forward" not in vars(last) else None
 
 
 def _longest(queries: Sequence[Query]) -> int:

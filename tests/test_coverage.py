@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from strategy_suite import BonusAlone, ReplayAlone
 from test_strategies import groups_of
 
 from tjpo_gym import Episode, Group, Step, archive
@@ -45,6 +46,17 @@ def test_the_bonus_is_in_inverse_proportion_to_the_count_whatever_the_rewards_un
     assert bonuses(shaped) == pytest.approx(np.array([2 / 3, 2 / 3, 2 / 3 * 0.75, 2, 0]) * 2 / 3)
     assert [steps.sum() for steps in shaped.rewards] == pytest.approx([1 / 3] * 4 + [0])
     assert [steps.tolist() for steps in shaped.penalties] == [[0], [0], [0.1, 0], [0], [0.1, 0.1]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rare_over_common", "replays"), [(Coverage, 9, True), (BonusAlone, 9, False), (ReplayAlone, 1, True)]
+)
+def test_each_of_the_suites_ablations_lacks_its_part_and_no_other(kind, rare_over_common, replays):
+    credit = kind(AttemptReader(Commands()), max_drop=0.03, penalty=0.1)
+    groups = groups_of(["a"] * 9 + ["b"])
+    (shaped,) = credit.shape(groups, EARLY)
+    assert bonuses(shaped)[-1] / bonuses(shaped)[0] == pytest.approx(rare_over_common)
+    assert bool(credit.replay(groups, seed=0)) == replays
 
 
 def test_an_unreliable_strategy_is_practised_and_then_fades_unless_the_drop_pays_for_it():

@@ -160,7 +160,7 @@ class Coverage:
         barrier = _BARRIER_IN_PRACTICE if self._progress < PRACTICE else _BARRIER
         won = [label.won_by for label in labels]
         has_ways = self._memory.strategy_of_way and self._progress >= EXPLORATION
-        worths = self._worths_by_way(won, ways) if has_ways else worths_of(won, self._weights)
+        worths = self._worths_by_way(won, ways) if has_ways else self._worths(won)
         shaped = Shaped([], [], [], won)
         for episode, label, worth in zip(group.episodes, labels, worths, strict=True):
             # Over 1 + barrier, a win is worth about 1, and so the penalty keeps its size beside it.
@@ -173,6 +173,9 @@ class Coverage:
             charged[-1] |= label.pay == 0
             shaped.penalties.append(np.maximum(self._penalty * charged, [step.penalty for step in episode.steps]))
         return shaped
+
+    def _worths(self, won: Sequence[str | None]) -> list[float]:
+        return worths_of(won, self._weights)
 
     def _worths_by_way(self, won: Sequence[str | None], ways: Sequence[int]) -> list[float]:
         """Pay a way for its own strategy, or in a task where that never wins, for one that no way has.

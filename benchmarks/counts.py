@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from replay import Ours
+from replay import Ours, RandomPlay
 from throughput import SHAPES, load
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.model.packed_model import PackedModel
@@ -30,7 +30,6 @@ from tjpo_gym.agents.optim.optimizer import make_adam
 from tjpo_gym.agents.policy.free_text import FreeTextPolicy
 from tjpo_gym.agents.sampling.kv_cache import SharedKVCache
 from tjpo_gym.agents.trainer import update_policy
-from tjpo_gym.rollout.players import Expert
 
 _FEW_ROWS = 8
 _FREE = ("empty", "new_empty", "_unsafe_view", "detach", "lift_fresh", "device", "promote_types")
@@ -43,11 +42,6 @@ class Options:
     """The recipe's number, unless the count is to be quick."""
     groups_updated: int = 2
     """The update is counted for so many, and scaled up."""
-
-
-class RandomPlay(Ours):
-    player = Expert(noise=1.0)
-    median_length, sigma = 100, 0.52  # Replies have 114 tokens on average.
 
 
 class Kernels(TorchDispatchMode):

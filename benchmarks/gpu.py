@@ -1,4 +1,4 @@
-"""Checks the numerics in bf16, and times the recipe's iteration beside the plain loop, on one GPU in nine minutes.
+"""Checks the numerics in bf16, and times the recipe's iteration beside the plain loop, on one GPU of 80 GB.
 
 It needs no network: the weights are random, in the shape of Qwen2.5-1.5B. The sides run one after the other. On a CPU,
 it runs a small model on a small batch, which shows only that it works. The last line is JSON.
@@ -7,7 +7,6 @@ it runs a small model on a small batch, which shows only that it works. The last
 import gc
 import json
 from dataclasses import dataclass, replace
-from time import perf_counter
 
 import torch
 import tyro
@@ -22,19 +21,15 @@ from tjpo_gym.agents.sampling.engine import Decoding, Request
 from tjpo_gym.agents.sampling.local_engine import LocalEngine
 from tjpo_gym.errors import InputError
 
-STEPS = {"alfworld-llm": 50, "sokoban-llm": 15}
 MAX_GAP = 0.05
 MIN_COSINE = 0.98
-# Later steps have a history, which the first lacks. Our side must run too, and then once more on whole episodes.
-_COST_OF_A_STEP, _SECONDS_TO_START = 4, 60
-_SHARE_PLAYED = 0.5  # Of the steps that are allowed, since most episodes are won early.
 
 
 @dataclass(frozen=True)
 class Options:
     device: str = "auto"
-    seconds: float = 540
-    """Both sides play as many steps of each episode as are expected to fit, and then ours plays all, if that fits."""
+    steps: int = 3
+    """Of each episode, beside the plain loop. Ours then plays whole episodes at random, as `counts.py` does."""
 
 
 def recipe(device: str) -> tuple[str, TrainConfig]:
@@ -55,7 +50,7 @@ def check_numerics(config: TrainConfig) -> dict[str, float]:
     model, tokenizer = load(config)
     policy = make_policy(model, tokenizer, config)
     prompts = [(*range(5, 205), *range(300 + 7 * row, 340 + 20 * row)) for row in range(3)]
-    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + 4 * seed) for seed in range(12)]
+    requests = [Request(prompts[seed % 3], seed << 90, Decoding(), 8 + 32 * seed) for seed in range(12)]
     samples = LocalEngine(policy.packed, tokenizer, batch_size=12).complete(requests)
     replies = [FreeTextReply(request.prompt, sample.tokens) for request, sample in zip(requests, samples, strict=True)]
     for scores in policy.score(replies):
@@ -75,31 +70,23 @@ def check_numerics(config: TrainConfig) -> dict[str, float]:
 
 
 def main(options: Options) -> None:
-    started, (name, config) = perf_counter(), recipe(options.device)
+    name, config = recipe(options.device)
     print(json.dumps(numerics := check_numerics(config)), flush=True)
     gc.collect()  # The model's layers refer to themselves, so its weights are still there.
     torch.cuda.empty_cache()
 
-    def left() -> float:
-        return options.seconds - (perf_counter() - started) - _SECONDS_TO_START
-
-    steps = 2
-    if choose_device(config).type != "cpu":
-        print("One step of the plain loop, to plan the rest", flush=True)
-        (first,) = measure(replace(config, env_kwargs={"max_steps": 1}), ["plain"], 1)["plain"]
-        steps = max(1, min(int(left() / (_COST_OF_A_STEP * first.seconds)), STEPS[name]))
-    print(f"{name}: {config.groups} groups, the first {steps} of {STEPS[name]} steps", flush=True)
-    shortened = replace(config, env_kwargs={"max_steps": steps})
+    print(f"{name}: {config.groups} groups, the first {options.steps} steps", flush=True)
+    shortened = replace(config, env_kwargs={"max_steps": options.steps})
     (ours,), (plain,) = (measure(shortened, [side], 1)[side] for side in ("ours", "plain"))
-    whole = None
-    if ours.seconds / steps * STEPS[name] * _SHARE_PLAYED < left():
-        print("The whole iteration", flush=True)
-        (whole,) = measure(config, ["ours"], 1)["ours"]
+    print("Whole episodes of random play", flush=True)
+    (whole,) = measure(config, ["random"], 1)["random"]
 
-    results = {"preset": name, "model": config.model, "fraction": round(steps / STEPS[name], 3), **numerics}
+    results = {"preset": name, "model": config.model, **numerics}
     results |= {"seconds": round(ours.seconds, 1), "vs_plain": round(plain.seconds / ours.seconds, 2)}
-    results |= {"memory_vs_plain": round(ours.peak_gb / plain.peak_gb, 2)}
-    print(json.dumps(results | {"whole_seconds": whole and round(whole.seconds, 1)}))
+    results |= {"memory_vs_plain": round(ours.peak_gb / plain.peak_gb, 2), "whole_seconds": round(whole.seconds, 1)}
+    print(
+        json.dumps(results | {"rollout_seconds": round(whole.rollout_seconds, 1), "peak_gb": round(whole.peak_gb, 1)})
+    )
     checks = {
         "the sampler's log-probabilities": numerics["sampler_gap"] < MAX_GAP,
         "the gradient in bf16": numerics["gradient_cosine"] > MIN_COSINE,

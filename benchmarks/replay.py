@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class Side:
 
     player = Expert(noise=0.25)
     median_length, sigma = 160, 0.7  # Of a long reply.
+    rollout_seconds: float | None = None  # Of the last iteration.
 
     def __init__(self, model: Any, tokenizer: Any, config: TrainConfig) -> None:
         self.environments = Environments(config, None, None)
@@ -111,7 +113,9 @@ class Ours(Side):
 
     def iterate(self, tasks: Sequence[int]) -> tuple[list[Group], float]:
         """Play and learn. Returns the groups, and the mean norm of the gradients."""
+        started = perf_counter()
         groups = self.runner.collect(self.sampler(), tasks)
+        self.rollout_seconds = perf_counter() - started
         steps = self.steps_of(groups)
         updates = update_policy(self.policy, self.reference, self.optimizer, steps, 0, self.config, self.parallel)
         return groups, fmean(update["grad_norm"] for update in updates)
@@ -139,6 +143,13 @@ class Ours(Side):
             return sampler([Turn(turn.observation, turn.info, rng) for turn, rng in zip(turns, rngs, strict=True)])
 
         return play
+
+
+class RandomPlay(Ours):
+    """Plays as at the start of training, when nearly every episode runs to its limit."""
+
+    player = Expert(noise=1.0)
+    median_length, sigma = 100, 0.52  # Replies have 114 tokens on average.
 
 
 class ScriptedEngine(LocalEngine):

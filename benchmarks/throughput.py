@@ -23,7 +23,7 @@ from transformers.utils import logging
 
 from baselines import PlainLoop, Trl
 from memory import peak_gb
-from replay import WORDS, Ours
+from replay import WORDS, Ours, RandomPlay
 from tjpo_gym.agents import TrainConfig, sft
 from tjpo_gym.agents.environments import Environments
 from tjpo_gym.agents.model.attention import Blocks
@@ -37,7 +37,7 @@ from tjpo_gym.agents.sft import gather_demonstrations
 from tjpo_gym.errors import InputError
 from tjpo_gym.hashing import fingerprint
 
-SIDES: dict[str, Any] = {"ours": Ours, "plain": PlainLoop, "trl": Trl}
+SIDES: dict[str, Any] = {"ours": Ours, "random": RandomPlay, "plain": PlainLoop, "trl": Trl}
 _QWEN = {
     "hidden_size": 1536,
     "intermediate_size": 8960,
@@ -74,6 +74,7 @@ class Timing(NamedTuple):
     episodes: str  # A fingerprint.
     steps: int
     distinct_tokens: float | None
+    rollout_seconds: float | None
 
 
 def workloads(options: Options) -> dict[str, TrainConfig]:
@@ -117,7 +118,7 @@ class Worker:
         # An untimed pass, which pages in the weights and the kernels.
         model(input_ids=torch.zeros((2, 64), dtype=torch.long, device=model.device)).logits.sum().backward()
         model.zero_grad()
-        if name == "ours":  # As `train` does.
+        if issubclass(SIDES[name], Ours):  # As `train` does.
             cls.contexts.enter_context(reusing_memory(config, str(config.model)))
         cls.side = SIDES[name](model, tokenizer, config)
 
@@ -156,7 +157,7 @@ class Worker:
         peak = torch.cuda.max_memory_allocated() / 1e9 if side.model.device.type == "cuda" else peak_gb()
         distinct = distinct_share([step.extra.reply for step in steps]) if isinstance(side, Ours) else None
         played = fingerprint(repr([(step.action, step.observation) for step in steps]))
-        return Timing(seconds, cls.flops, peak, grad_norm, played, len(steps), distinct)
+        return Timing(seconds, cls.flops, peak, grad_norm, played, len(steps), distinct, side.rollout_seconds)
 
 
 def distinct_share(choices: list[Any]) -> float:

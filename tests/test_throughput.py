@@ -40,9 +40,9 @@ def test_the_gpu_benchmark_passes_its_checks_small_on_a_cpu(capsys, monkeypatch,
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
     gpu.main(gpu.Options(device="cpu"))
     results = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert (results["preset"], results["fraction"]) == ("sokoban-llm", 0.133)
+    assert results["preset"] == "sokoban-llm"
     assert 0 < results["sampler_gap"] < 0.05
-    assert results["whole_seconds"] > 0
+    assert results["whole_seconds"] > results["rollout_seconds"] > 0
 
 
 def test_the_share_of_distinct_tokens():

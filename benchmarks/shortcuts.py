@@ -3,6 +3,7 @@
 It prints a table of how much longer an iteration then takes, and how much more memory.
 """
 
+import math
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -14,7 +15,7 @@ import tyro
 import throughput
 from tjpo_gym.agents import TrainConfig
 from tjpo_gym.agents.model import attention, linear, packed_model
-from tjpo_gym.agents.sampling import drafts
+from tjpo_gym.agents.sampling import drafts, kv_cache
 
 # For each shortcut, the attribute whose replacement switches it off.
 SWITCHES: dict[str, tuple[Any, str, Any]] = {
@@ -22,6 +23,7 @@ SWITCHES: dict[str, tuple[Any, str, Any]] = {
     "oneDNN in the update": (linear, "_is_mkl_slow", lambda: False),
     "Fewer activations": (packed_model, "keep_fewer_activations", lambda model: None),
     "Attention in blocks": (attention, "_MAX_KEYS", 0),
+    "A prefix held once": (kv_cache, "_MIN_COLUMNS_SAVED", math.inf),
     "Drafts": (drafts, "_MAX_DRAFT_TOKENS", 0),
 }
 

@@ -59,17 +59,21 @@ def blocks_of(mask: Tensor, heads: int, key_heads: int) -> Blocks | Tensor | Non
     return Blocks(queries % count, queries.flatten().argsort()[:count], buckets)  # Padding sorts last.
 
 
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, blocks: Any = None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    if blocks is None:
-        return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """Take `blocks` from `blocks_of`, and as `shared_prefix` the states (layers, 2, heads, columns, features) that come
+    before the keys and values of every row."""
+    blocks = kwargs.pop("blocks", None)
+    shared_prefix = kwargs.pop("shared_prefix", None)
+    if blocks is None and shared_prefix is None:
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
     query = query.transpose(1, 2)
-    scale = kwargs.get("scaling")
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     has_fast_products = value.is_cpu and value.dtype == torch.bfloat16
     if not isinstance(blocks, Blocks):
-        attend = _by_products if has_fast_products else scaled_dot_product_attention
-        output = attend(_by_key_head(query, key.shape[1]), key, value, blocks, scale=scale)
+        attend: Any = _by_products if has_fast_products else scaled_dot_product_attention
+        if shared_prefix is not None:
+            attend = partial(_after_prefix, prefix=shared_prefix[module.layer_idx])
+        output = attend(_by_key_head(query, key.shape[1]), key, value, mask if blocks is None else blocks, scale=scale)
         return output.unflatten(2, (query.shape[1], -1)).transpose(1, 2).flatten(2, 3), None
     query, key = query.to(value.dtype), key.to(value.dtype)  # Autocast leaves rotated ones in fp32.
     key, value = (part.transpose(1, 2).flatten(0, 1) for part in (key, value))
@@ -81,13 +85,26 @@ def _attend(
     return embedding(blocks.places, output.flatten(0, 2)).view(query.shape), None
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """Attend without the CPU's fused kernel, which takes twice as long as these products do in bf16."""
-    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
+    scores = (query * scale) @ key.mT
     return scores.add_(mask).softmax(dim=-1) @ value
 
 
-def _bucket_by_products(query: Tensor, key: Tensor, value: Tensor, bucket: Bucket, scale: float | None) -> Tensor:
+def _after_prefix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, prefix: Tensor) -> Tensor:
+    """Attend to a prefix (2, heads, columns, features) and each row's own keys. The prefix is read once for all."""
+
+    def times_shared(rows: Tensor, shared: Tensor) -> Tensor:
+        return (rows.transpose(0, 1).flatten(1, 2) @ shared).unflatten(1, (len(rows), -1)).transpose(0, 1)
+
+    shared_key, shared_value = prefix
+    query = query * scale
+    scores = torch.cat([times_shared(query, shared_key.mT), query @ key.mT], dim=3)
+    of_shared, of_own = scores.add_(mask).softmax(dim=3).tensor_split([prefix.shape[2]], dim=3)
+    return (of_own @ value).add_(times_shared(of_shared, shared_value))
+
+
+def _bucket_by_products(query: Tensor, key: Tensor, value: Tensor, bucket: Bucket, scale: float) -> Tensor:
     return _by_products(query, _gathered(key, bucket), _gathered(value, bucket), bucket.mask, scale)
 
 
@@ -100,7 +117,7 @@ class _BucketAttention(torch.autograd.Function):
     """Gathers the keys and values again in the backward pass. Their copies would be a quarter of all activations."""
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bucket: Bucket, scale: float | None) -> Tensor:
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bucket: Bucket, scale: float) -> Tensor:
         output, normalizers = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             query, _gathered(key, bucket), _gathered(value, bucket), attn_mask=bucket.mask, scale=scale
         )

@@ -69,6 +69,8 @@ class PackedModel:
         attention_width = weights / (2 * self.config.num_hidden_layers * self.config.hidden_size)
         pass_cost = (_CPU_PASS_FLOPS if is_cpu else _GPU_PASS_FLOPS) / (2 * weights)
         in_blocks = is_cpu and self.config._attn_implementation == attention.NAME
+        # By the argument `shared_prefix` of our attention, which StableLM's layers do not hand on.
+        self.reads_a_prefix_once = in_blocks and self.config.model_type != "stablelm"
         self._packer = Packer(
             token_budget=token_budget,
             attention_width=attention_width * (_BLOCK_SPEEDUP if in_blocks else 1),

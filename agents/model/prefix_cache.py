@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ class PrefixCache:
     """The KV cache of the prefix that all prompts so far share. It is valid until the weights change.
 
     It also holds the latest `capacity` sequences that it is given to keep, which a conversation's next prompt extends.
-    The keys and values of a sequence are one tensor of the shape (layers, 2, heads, tokens, features).
+    The keys and values of a sequence are one tensor of the shape (layers, 2, heads, tokens, features). Those of a kept
+    one may leave out its start, as far as that was shared.
     """
 
     def __init__(self, max_tokens: float = math.inf) -> None:
@@ -39,6 +40,11 @@ class PrefixCache:
         if states.requires_grad:
             self.shared_states = states.detach().float().requires_grad_()
 
+    def shared_part(self, start: int, stop: int) -> Tensor:
+        """Return the states of positions that are shared, or were before the prefix was cut back."""
+        assert self.shared_states is not None
+        return self.shared_states[..., start:stop, :]
+
     def backward(self) -> None:
         """Run the shared prefix's one backward pass, after those of all that has read it."""
         if self.shared_states is not None and self.shared_states.requires_grad:
@@ -52,7 +58,7 @@ class PrefixCache:
         at = bisect(self._sorted, sequence)
         self._sorted.insert(at, sequence)
         self._kept[sequence] = states
-        self._tokens_left -= len(sequence)
+        self._tokens_left -= states.shape[3]
         if at and self._sorted[at - 1] == sequence[: len(self._sorted[at - 1])]:
             self._drop(self._sorted[at - 1])
         while len(self._kept) > self.capacity or self._tokens_left < 0:
@@ -68,21 +74,26 @@ class PrefixCache:
         if self.shared_states is not None and set(prefixes) == {self.shared}:
             block = self.shared_states[:, :, None, :, :width].expand(-1, -1, len(prefixes), -1, -1, -1)
         else:
-            sources = [self.shared_states if len(one) <= len(self.shared) else self._states(one) for one in prefixes]
-            some = next(source for source in sources if source is not None)
+            parts = [(row, *part) for row, prefix in enumerate(prefixes) for part in self._parts(prefix)]
+            *_, some = parts[0]
             block = some.new_zeros(len(some), 2, len(prefixes), some.shape[2], width, some.shape[4])
-            for row, (prefix, source) in enumerate(zip(prefixes, sources, strict=True)):
-                if source is not None:
-                    block[:, :, row, :, : len(prefix)] = source[..., : len(prefix), :]
+            for row, positions, states in parts:
+                block[:, :, row, :, positions] = states
         return Cache(layers=[AfterPrefix(past, keep=keep) for past in block])
 
     def _drop(self, sequence: Tokens) -> None:
-        del self._kept[sequence]
         self._sorted.remove(sequence)
-        self._tokens_left += len(sequence)
+        self._tokens_left += self._kept.pop(sequence).shape[3]
 
-    def _states(self, prefix: Tokens) -> Tensor:
-        return self._kept[self._nearest(prefix)]
+    def _parts(self, prefix: Tokens) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the positions and the states of a prefix: its shared start, and the rest from a kept sequence."""
+        start = len(prefix)
+        if start > len(self.shared):
+            sequence = self._nearest(prefix)
+            start = min(start, len(sequence) - self._kept[sequence].shape[3])
+            yield slice(start, len(prefix)), self._kept[sequence][..., : len(prefix) - start, :]
+        if start:
+            yield slice(start), self.shared_part(0, start)
 
     def _nearest(self, prompt: Tokens) -> Tokens:
         at = bisect(self._sorted, prompt)  # What shares the most with it is a neighbour in sorted order.

@@ -4,6 +4,7 @@
 vocabulary).
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -14,10 +15,11 @@ from torch.nn.functional import pad
 from transformers import Cache, DynamicLayer
 
 from tjpo_gym.agents.model.packed_model import PackedModel
-from tjpo_gym.agents.model.packing import Query, Tokens
+from tjpo_gym.agents.model.packing import Query, Tokens, common_length
 from tjpo_gym.agents.model.prefix_cache import PrefixCache
 
 _COLUMNS_AT_ONCE = 64  # By which the block widens. Few widths are best, since oneDNN compiles a kernel for each.
+_MIN_COLUMNS_SAVED = 2048  # By holding a prefix once, over all rows. Fewer take less time than two more products.
 
 
 class SharedKVCache:
@@ -26,6 +28,9 @@ class SharedKVCache:
     The rows live in one block, which is written in place. The usual cache would be copied whole at each token.
     Its axes are: layer, keys or values, row, head, column, feature. It is kept hardly wider than its longest row,
     since a product would copy a slice of its columns.
+
+    The block leaves out the prefix that all prompts share, such as a system prompt and its tools, where attention can
+    read that once for all rows.
     """
 
     takes_drafts = True
@@ -36,6 +41,8 @@ class SharedKVCache:
         self._prompts: dict[Any, Tokens] = {}
         self._row_of: dict[Any, int] = {}
         self._block: Any = None
+        self._storage: Any = None  # Each layer's keys, and its values, begin a row of this.
+        self._columns = range(0)  # The positions that the block holds.
 
     def prefill(self, prompts: Mapping[Any, Tokens], max_tokens: int) -> tuple[list[int], Tensor]:
         """Add replies beside those that are running."""
@@ -45,13 +52,14 @@ class SharedKVCache:
         logits: dict[Tokens, Tensor] = {}
         for prompt, own, states in _prefill(self._packed, list(row_of), self._prefix):
             if not logits:
-                width = max(map(len, row_of)) + min(max_tokens, _COLUMNS_AT_ONCE // 4)
-                width = max(width, self._block.shape[4] if self._row_of else 0)
-                self._make_room(states, len(self._row_of) + len(prompts), width)
+                rows = len(self._row_of) + len(prompts)
+                start = self._length_held_once(rows)
+                stop = max(map(len, row_of)) + min(max_tokens, _COLUMNS_AT_ONCE // 4)
+                self._make_room(states, rows, start, max(stop, self._columns.stop if self._row_of else 0))
             logits[prompt] = own
             row = self._block[:, :, row_of[prompt]]
-            row[..., : len(prompt), :] = states
-            row[..., len(prompt) :, :] = 0  # A mask does not hide a NaN.
+            row[..., : len(prompt) - start, :] = states[..., start:, :]
+            row[..., len(prompt) - start :, :] = 0  # A mask does not hide a NaN.
         self._prompts |= prompts
         self._row_of |= {reply: row_of[prompt] for reply, prompt in prompts.items()}
         places = {prompt: place for place, prompt in enumerate(logits)}
@@ -60,8 +68,12 @@ class SharedKVCache:
     def decode(self, replies: Mapping[Any, Tokens], drafts: Mapping[Any, Tokens]) -> tuple[list[int], Tensor]:
         """Run the last token of each running reply, and the draft after it. Drafts have one length."""
         needed = max(len(self._prompts[i]) + len(tokens) + len(drafts[i]) for i, tokens in replies.items())
-        self._make_room(self._block[:, :, 0], len(replies), needed)
-        keys = [(self._row_of[i], self._prompts[i] + tokens, drafts[i]) for i, tokens in replies.items()]
+        self._make_room(self._block[:, :, 0], len(replies), self._columns.start, needed)
+        # The replies of a row differ only in how much of the last draft they took, and in the token after that.
+        keys = [
+            (self._row_of[i], len(self._prompts[i]) + len(tokens) - 1, tokens[-1], *drafts[i])
+            for i, tokens in replies.items()
+        ]
         branches = list(dict.fromkeys(keys))
         # A branch stays in its row if it can, so that few rows are copied.
         stays = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
@@ -72,43 +84,70 @@ class SharedKVCache:
                 self._block[:, :, row] = self._block[:, :, source]
         row_of = {branch: row for row, branch in enumerate(branches)}
         self._row_of = dict(zip(replies, map(row_of.__getitem__, keys), strict=True))
-
-        device = self._block.device
-        tokens = torch.tensor([(sequence[-1], *draft) for _, sequence, draft in branches], device=device)
-        starts = [len(sequence) - 1 for _, sequence, _ in branches]
-        positions = torch.tensor(starts, device=device)[:, None] + torch.arange(tokens.shape[1], device=device)
-        mask = self._packed.additive_mask(torch.arange(self._block.shape[4], device=device) <= positions[..., None])
-        places = torch.arange(len(tokens), device=device)[:, None], slice(None), positions
-        cache = Cache(layers=[_InPlace(layer, places) for layer in self._block[:, :, : len(tokens)]])
-        output = self._packed(
-            input_ids=tokens, position_ids=positions, attention_mask=mask, cache=cache, use_cache=True
-        )
-        return list(self._row_of.values()), output.logits
+        inputs = torch.tensor([branch[1:] for branch in branches], device=self._block.device)
+        return list(self._row_of.values()), self._read(inputs)
 
     def release(self, reply: Any, tokens: Tokens = ()) -> None:
         """Free a reply's row. A finished one goes to the prefix cache, since the next prompt is likely to repeat it."""
         read = self._prompts.pop(reply) + tokens[:-1]
         row = self._row_of.pop(reply)
         if tokens and self._prefix.capacity and read not in self._prefix:
-            self._prefix.keep(read, self._block[:, :, row, :, : len(read)].clone())
+            self._prefix.keep(read, self._block[:, :, row, :, : len(read) - self._columns.start].clone())
 
-    def _make_room(self, states: Tensor, rows: int, width: int) -> None:
-        """Make the block anew if it is too small, or far too wide once a long reply has left."""
+    def _length_held_once(self, rows: int) -> int:
+        """Measure the prefix that the running replies share with the new ones, if the block is to leave it out."""
+        shared = self._prefix.shared if self._packed.reads_a_prefix_once else ()
+        prompts = shared, *self._prompts.values()
+        length = common_length(min(prompts), max(prompts))
+        return length if (rows - 1) * length >= _MIN_COLUMNS_SAVED else 0
+
+    def _read(self, inputs: Tensor) -> Tensor:
+        """Run a pass. Each row of `inputs` has a position, and the tokens from there."""
+        device = inputs.device
+        tokens = inputs[:, 1:]
+        positions = inputs[:, :1] + torch.arange(tokens.shape[1], device=device)
+        mask = self._packed.additive_mask(torch.arange(self._columns.stop, device=device) <= positions[..., None])
+        start = self._columns.start
+        places = torch.arange(len(tokens), device=device)[:, None], slice(None), positions - start
+        cache = Cache(layers=[_InPlace(layer, places) for layer in self._block[:, :, : len(tokens)]])
+        more = {"shared_prefix": self._prefix.shared_part(0, start)} if start else {}
+        output = self._packed(
+            input_ids=tokens, position_ids=positions, attention_mask=mask, cache=cache, use_cache=True, **more
+        )
+        return output.logits
+
+    def _make_room(self, states: Tensor, rows: int, start: int, stop: int) -> None:
+        """Lay the block out anew if it lacks some of these positions, or is far too wide once a long reply has left."""
         old = self._block
-        old_rows, old_width = (0, 0) if old is None else (old.shape[2], old.shape[4])
-        width += -width % _COLUMNS_AT_ONCE
-        if rows <= old_rows and width <= old_width <= width + _COLUMNS_AT_ONCE * bool(self._row_of):
+        old_rows = 0 if old is None else old.shape[2]
+        old_start, old_stop = self._columns.start, self._columns.stop
+        stop += (start - stop) % _COLUMNS_AT_ONCE
+        taken = 1 + max(self._row_of.values(), default=-1)
+        if rows <= old_rows and start == old_start and stop <= old_stop <= stop + _COLUMNS_AT_ONCE * bool(taken):
             return
-        if self._row_of:
+        if taken:
             # A new block gives up its idle rows, or it would come to have the most rows at the greatest width.
-            rows = max(rows, 1 + max(self._row_of.values()), old_rows * 3 // 2 if rows > old_rows else 0)
+            rows = max(rows, taken, old_rows * 3 // 2 if rows > old_rows else 0)
         else:  # Nothing is to be copied, so the two need not exist at once.
             old = self._block = None
         layers, _, heads, _, features = states.shape
-        self._block = states.new_empty(layers, 2, rows, heads, width, features)
-        for row in set(self._row_of.values()):
-            self._block[:, :, row, :, :old_width] = old[:, :, row, :, :width]
-            self._block[:, :, row, :, old_width:] = 0
+        shape = rows, heads, stop - start, features
+        size = math.prod(shape)
+        if self._storage is None or size > self._storage.shape[2]:
+            self._storage = None
+            # On a CPU, a page costs nothing until it is first written, and then as much as several copies.
+            self._storage = states.new_empty(layers, 2, 2 * size if states.is_cpu else size)
+        self._block = self._storage[..., :size].unflatten(2, shape)
+        self._columns = range(start, stop)
+        if not taken:
+            return
+        first, last = max(start, old_start), min(stop, old_stop)
+        for new_layer, old_layer in zip(self._block[:, :, :taken], old[:, :, :taken], strict=True):
+            kept = old_layer[..., first - old_start : last - old_start, :].clone()  # The two may overlap.
+            new_layer[..., first - start : last - start, :] = kept
+        self._block[:, :, :taken, :, last - start :] = 0
+        if start < first:  # Less is shared than before.
+            self._block[:, :, :taken, :, : first - start] = self._prefix.shared_part(start, first)[:, :, None]
 
 
 class PaddedKVCache:

@@ -141,3 +141,4 @@ def use_cpu_kernels(monkeypatch):
     monkeypatch.setattr(linear, "_MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(linear, "_is_mkl_slow", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(attention, "_BLOCK", 4)
+    monkeypatch.setattr(attention, "SHORT_ROW", 16)

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "sdpa_in_blocks"
 _BLOCK = 64
+SHORT_ROW = 4 * _BLOCK  # So many queries of a row are not cut into blocks.
 _BUCKETS = 4  # More would pad less, but leave each call too few blocks for its threads.
 _MAX_KEYS = 32 * _BLOCK  # Each block gets a copy of its keys and of its mask.
 
@@ -38,7 +39,7 @@ def blocks_of(mask: Tensor, heads: int, key_heads: int) -> Blocks | Tensor | Non
     """
     (rows, _, length, width) = mask.shape
     shared_by = heads // key_heads
-    if length <= 4 * _BLOCK:
+    if length <= SHORT_ROW:
         return mask.repeat_interleave(shared_by, dim=2) if shared_by > 1 else None
     if not mask.is_cpu:
         return None

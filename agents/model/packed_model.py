@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tjpo_gym.agents.model import attention
 from tjpo_gym.agents.model.activations import keep_fewer_activations
 from tjpo_gym.agents.model.devices import without_cudnn_attention
 from tjpo_gym.agents.model.linear import speed_up
-from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length
+from tjpo_gym.agents.model.packing import Packer, Query, Row, Tokens, common_length, uncached_width, width_of
 from tjpo_gym.agents.model.prefix_cache import AfterPrefix, PrefixCache, stacked
 from tjpo_gym.errors import InputError
 
@@ -113,7 +114,7 @@ class PackedModel:
             prefix.shared = common[: common_length(prefix.shared, common)]
         elif common:
             prefix.share(common, self.forward([Row([Query(common, [()])])], [(0, 0)], keep_cache=True)[1][common])
-        return self._packer.as_trees(queries, prefix.longest_prefix)
+        return self._packer.as_trees(queries, prefix.longest_prefix, partial(self._room, prefix))
 
     def repeats_a_prefix(self, queries: Sequence[Query]) -> bool:
         """Say whether the rows would repeat their common prefix at more than the cost of a pass of its own."""
@@ -132,12 +133,14 @@ class PackedModel:
     ) -> tuple[torch.Tensor, dict[Tokens, torch.Tensor]]:
         """Run the rows, but for their cached starts, which `prefix` has.
 
-        Return the logits after each place, as (places, vocabulary), and with `keep_cache` each prompt's KV cache.
+        Return the logits after each place, as (places, vocabulary), and with `keep_cache` each prompt's KV cache,
+        which may leave out the shared prefix.
         """
         device = self.model.device
         starts = [len(row.cached) for row in rows]
-        width = max(len(row.tokens) - len(row.cached) for row in rows)
+        width = uncached_width(rows)
         past = max(starts)
+        left_out = self._held_once(prefix, rows) if prefix and past else 0
 
         def padded(lists: Sequence[list[int]], filler: int, length: int = width) -> torch.Tensor:
             # On the right, where no real token of a causal model can see it.
@@ -156,7 +159,8 @@ class PackedModel:
             inputs["attention_mask"] = self.additive_mask(visible)
             inputs["position_ids"] = padded([row.positions[len(row.cached) :] for row in rows], 0)
         if prefix and past:
-            inputs["cache"] = prefix.states_of([row.cached for row in rows], keep=keep_cache)
+            inputs["cache"] = prefix.states_of([row.cached for row in rows], left_out, keep=keep_cache)
+            inputs |= {"shared_prefix": prefix.shared_part(0, left_out)} if left_out else {}
         elif keep_cache:  # Not the model's own kind of cache, which might crop a wide row to a sliding window.
             inputs["cache"] = Cache(layer_class_to_replicate=AfterPrefix)
         wanted = torch.tensor([[(row, column - starts[row]) for row, column in places]], device=device)
@@ -168,8 +172,9 @@ class PackedModel:
         states = {}
         for index, (row, start) in enumerate(zip(rows, starts, strict=True)):
             for prompt, branches in row.queries:
-                path = row.paths[prompt, branches[0]][: len(prompt)]
-                states[prompt] = block[:, :, index][..., [at if at < start else at + past - start for at in path], :]
+                path = row.paths[prompt, branches[0]][left_out : len(prompt)]
+                columns = [(at if at < start else at + past - start) - left_out for at in path]
+                states[prompt] = block[:, :, index][..., columns, :]
         return logits, states
 
     @contextmanager
@@ -217,6 +222,17 @@ class PackedModel:
         """Turn (rows, queries, keys) booleans into a 4D mask. Eager attention would add booleans as 0 and 1."""
         zeros = torch.zeros(visible.shape, dtype=self.dtype, device=visible.device)
         return zeros.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
+
+    def _held_once(self, prefix: PrefixCache, rows: Sequence[Row]) -> int:
+        """Count the shared prefix's columns, if these rows are short turns of conversations, which read one copy."""
+        are_short_turns = prefix.capacity and uncached_width(rows) <= attention.SHORT_ROW
+        return len(prefix.shared) if self.reads_a_prefix_once and are_short_turns else 0
+
+    def _room(self, prefix: PrefixCache, rows: Sequence[Row]) -> float:
+        """A prefix that is held once takes no room in a row's keys, but still does in its attention scores."""
+        width = width_of(rows)
+        held_once = self._held_once(prefix, rows)
+        return max(width - held_once, width * uncached_width(rows) / attention.SHORT_ROW) if held_once else width
 
     def _in_lockstep(self, batches: Iterator[list[Row]]) -> Iterator[list[Row]]:
         """Add idle passes under sharding, where each pass gathers weights and sums gradients over all processes."""

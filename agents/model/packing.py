@@ -63,6 +63,9 @@ class Row:
         return held[0]
 
 
+Room = Callable[[Sequence[Row]], float]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Packer:
     """Decides which queries share a row, and which rows a micro-batch. Costs are in tokens."""
@@ -74,16 +77,24 @@ class Packer:
     row_cost: float = 0.0  # What one more row costs, in padding or in a pass of its own.
 
     def as_trees(
-        self, queries: Sequence[Query], cached_prefix: Callable[[Tokens], Tokens] = lambda prompt: ()
+        self,
+        queries: Sequence[Query],
+        cached_prefix: Callable[[Tokens], Tokens] = lambda prompt: (),
+        room: Room | None = None,
     ) -> Iterator[list[Row]]:
-        """Yield the rows of each micro-batch. The start of a prompt that `cached_prefix` gives costs nothing."""
+        """Yield the rows of each micro-batch.
+
+        The start of a prompt that `cached_prefix` gives is not run. `room` says how much of the budget each row of a
+        pass takes, if not the greatest width.
+        """
         if not self.join_prompts and len({query.prompt for query in queries}) == len(queries):
             return self._passes([[Row([query])] for query in queries])
         by_prefix = defaultdict(list)
         for query in sorted(queries):
             by_prefix[cached_prefix(query.prompt)].append(query)
         rows = [[Row(cut, start)] for start, some in by_prefix.items() for cut in self._cheapest_cuts(some, len(start))]
-        return reversed(list(self._passes(rows)))  # The widest go first, so that the rest fit in the memory they free.
+        # The widest go first, so that the rest fit in the memory they free.
+        return reversed(list(self._passes(rows, room)))
 
     def as_chains(self, queries: Sequence[Query]) -> Iterator[list[Row]]:
         """Yield micro-batches of rows that do not branch, for a model that cannot take a tree's mask."""
@@ -109,11 +120,11 @@ class Packer:
             end = starts[end - 1]
         return bins
 
-    def _passes(self, inseparable: list[list[Row]]) -> Iterator[list[Row]]:
+    def _passes(self, inseparable: list[list[Row]], room: Room | None = None) -> Iterator[list[Row]]:
         batch: list[Row] = []
-        for rows in sorted(inseparable, key=_uncached_width):
-            padding = sum(_uncached_width(rows) - _uncached_width([row]) for row in batch) if self.join_prompts else 0
-            size = (len(batch) + len(rows)) * width_of([*batch, *rows] if rows[0].cached else rows)
+        for rows in sorted(inseparable, key=uncached_width):
+            padding = sum(uncached_width(rows) - uncached_width([row]) for row in batch) if self.join_prompts else 0
+            size = (len(batch) + len(rows)) * (room or width_of)([*batch, *rows] if rows[0].cached else rows)
             if batch and (size > self.token_budget or padding > self.pass_cost):
                 yield batch
                 batch = []
@@ -132,7 +143,7 @@ def width_of(rows: Sequence[Row]) -> int:
     return max(len(row.tokens) for row in rows)
 
 
-def _uncached_width(rows: Sequence[Row]) -> int:
+def uncached_width(rows: Sequence[Row]) -> int:
     return max(len(row.tokens) - len(row.cached) for row in rows)
 
 

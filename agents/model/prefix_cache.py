@@ -68,15 +68,15 @@ class PrefixCache:
         """Return the longest cached start of a prompt, short of its last token, which must be run for its logits."""
         return prompt[: max(len(self.shared), common_length(self._nearest(prompt), prompt[:-1]))]
 
-    def states_of(self, prefixes: Sequence[Tokens], *, keep: bool) -> Cache:
-        """Return the cache for a pass whose rows go on from these prefixes, padded on the right."""
+    def states_of(self, prefixes: Sequence[Tokens], start: int, *, keep: bool) -> Cache:
+        """Return the cache, from a shared position on, for rows that go on from these prefixes, padded on the right."""
         width = max(map(len, prefixes))
         if self.shared_states is not None and set(prefixes) == {self.shared}:
-            block = self.shared_states[:, :, None, :, :width].expand(-1, -1, len(prefixes), -1, -1, -1)
+            block = self.shared_states[:, :, None, :, start:width].expand(-1, -1, len(prefixes), -1, -1, -1)
         else:
-            parts = [(row, *part) for row, prefix in enumerate(prefixes) for part in self._parts(prefix)]
+            parts = [(row, *part) for row, prefix in enumerate(prefixes) for part in self._parts(prefix, start)]
             *_, some = parts[0]
-            block = some.new_zeros(len(some), 2, len(prefixes), some.shape[2], width, some.shape[4])
+            block = some.new_zeros(len(some), 2, len(prefixes), some.shape[2], width - start, some.shape[4])
             for row, positions, states in parts:
                 block[:, :, row, :, positions] = states
         return Cache(layers=[AfterPrefix(past, keep=keep) for past in block])
@@ -85,15 +85,21 @@ class PrefixCache:
         self._sorted.remove(sequence)
         self._tokens_left += self._kept.pop(sequence).shape[3]
 
-    def _parts(self, prefix: Tokens) -> Iterator[tuple[slice, Tensor]]:
-        """Yield the positions and the states of a prefix: its shared start, and the rest from a kept sequence."""
-        start = len(prefix)
-        if start > len(self.shared):
+    def _parts(self, prefix: Tokens, start: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield a prefix's states from `start`, in parts with their columns: of a kept sequence, and shared ones."""
+        own_start = len(prefix)
+        if len(prefix) > len(self.shared):
             sequence = self._nearest(prefix)
-            start = min(start, len(sequence) - self._kept[sequence].shape[3])
-            yield slice(start, len(prefix)), self._kept[sequence][..., : len(prefix) - start, :]
-        if start:
-            yield slice(start), self.shared_part(0, start)
+            states = self._kept[sequence]
+            left_out = len(sequence) - states.shape[3]
+            own_start = min(max(start, left_out), len(prefix))
+            if own_start < len(prefix):
+                yield (
+                    slice(own_start - start, len(prefix) - start),
+                    states[..., own_start - left_out : len(prefix) - left_out, :],
+                )
+        if own_start > start:
+            yield slice(own_start - start), self.shared_part(start, own_start)
 
     def _nearest(self, prompt: Tokens) -> Tokens:
         at = bisect(self._sorted, prompt)  # What shares the most with it is a neighbour in sorted order.

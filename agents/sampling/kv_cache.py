@@ -58,7 +58,9 @@ class SharedKVCache:
                 self._make_room(states, rows, start, max(stop, self._columns.stop if self._row_of else 0))
             logits[prompt] = own
             row = self._block[:, :, row_of[prompt]]
-            row[..., : len(prompt) - start, :] = states[..., start:, :]
+            if (left_out := len(prompt) - states.shape[3]) > start:
+                states = torch.cat([self._prefix.shared_part(start, left_out), states], dim=3)
+            row[..., : len(prompt) - start, :] = states[..., start - len(prompt) :, :]
             row[..., len(prompt) - start :, :] = 0  # A mask does not hide a NaN.
         self._prompts |= prompts
         self._row_of |= {reply: row_of[prompt] for reply, prompt in prompts.items()}

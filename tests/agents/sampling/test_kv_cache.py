@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from plain import random_model, settings
+from plain import random_model, settings, watch_passes
 from tjpo_gym.agents.agent import make_policy
 from tjpo_gym.agents.model import attention, packed_model
 from tjpo_gym.agents.model.packed_model import TREE_MODELS
@@ -92,3 +92,16 @@ def test_conversations_go_on_from_turns_that_were_kept_without_their_prefix(seed
                 ask(SYSTEM[: 14 - len(jobs) // 3] if len(jobs) % 6 == 0 else job.request.prompt + job.tokens)
     assert_sampled_by(stock, jobs, tolerance)
     assert len(set(held_once)) > 2
+
+
+@pytest.mark.parametrize(("short_row", "rows"), [(256, [4]), (10, [2, 2]), (4, [1, 1, 1, 1])])
+def test_next_turns_share_a_pass_unless_their_scores_over_the_prefix_are_many(short_row, rows, held_once, monkeypatch):
+    monkeypatch.setattr(attention, "SHORT_ROW", short_row)
+    engine, stock = engine_and_stock_model("qwen2", context="messages", token_budget=100)
+    first = [Request((*SYSTEM * 5, 5 + number, 9), 0, Decoding(), 1) for number in range(4)]
+    engine.complete(first)
+    jobs = [engine.submit(Request((*one.prompt, *[one.prompt[-2]] * 6), 0, Decoding(), 1)) for one in first]
+    passes = watch_passes(engine._packed.model)
+    engine.advance()
+    assert_sampled_by(stock, jobs)
+    assert [count for count, _ in passes] == rows

@@ -20,6 +20,7 @@ from tjpo_gym.agents.model.prefix_cache import PrefixCache
 
 _COLUMNS_AT_ONCE = 64  # By which the block widens. Few widths are best, since oneDNN compiles a kernel for each.
 _MIN_COLUMNS_SAVED = 2048  # By holding a prefix once, over all rows. Fewer take less time than two more products.
+_MAX_STORAGE = 8  # Times the block's size, or a server would keep the memory of its largest batch for good.
 
 
 class SharedKVCache:
@@ -135,7 +136,7 @@ class SharedKVCache:
         layers, _, heads, _, features = states.shape
         shape = rows, heads, stop - start, features
         size = math.prod(shape)
-        if self._storage is None or size > self._storage.shape[2]:
+        if self._storage is None or not size <= self._storage.shape[2] <= _MAX_STORAGE * size:
             self._storage = None
             # On a CPU, a page costs nothing until it is first written, and then as much as several copies.
             self._storage = states.new_empty(layers, 2, 2 * size if states.is_cpu else size)

@@ -105,3 +105,13 @@ def test_next_turns_share_a_pass_unless_their_scores_over_the_prefix_are_many(sh
     engine.advance()
     assert_sampled_by(stock, jobs)
     assert [count for count, _ in passes] == rows
+
+
+def test_an_engine_gives_back_the_memory_of_a_burst():
+    engine, stock = engine_and_stock_model("qwen2")
+    sizes = []
+    for prompts in ([(5,)], [SYSTEM * 100, (6,), (7,), (8,), (9,)], [(5,)]):
+        assert_sampled_by(stock, join_one_by_one(engine, prompts))
+        sizes.append(engine._shared._block.untyped_storage().nbytes())
+    before, _, after = sizes
+    assert after <= 8 * before

@@ -138,11 +138,20 @@ def _load_whole(source: str, options: dict[str, Any], *, own_class: bool) -> Any
     auto = AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
     loaded: Any = auto.from_pretrained(source, output_loading_info=True, **options)
     model, report = loaded
-    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
+    if _is_encoder(model.config.get_text_config()):
         raise ValueError(f"{model.config.model_type} is an encoder, whose tokens see those that follow them.")
     if report["missing_keys"]:
         raise ValueError(f"its files lack some weights, such as {min(report['missing_keys'])}.")
     return model
+
+
+def _is_encoder(config: Any) -> bool:
+    """Recognize BERT's kind, and a decoder that is set to look both ways, as in PaliGemma and in embedding models."""
+    return (
+        (not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size"))
+        or getattr(config, "is_causal", None) is False
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    )
 
 
 def _load_adapter(source: str, lora_rank: int, options: dict[str, Any]) -> Any:

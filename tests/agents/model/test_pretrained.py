@@ -118,6 +118,12 @@ def as_encoder(folder):
     BertForMaskedLM(BertConfig(**LLAMA_SHAPE)).save_pretrained(folder)
 
 
+def as_bidirectional_gemma(folder):
+    model, _ = random_model("gemma3_text")
+    model.config.use_bidirectional_attention = True
+    model.save_pretrained(folder)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -130,6 +136,8 @@ def as_encoder(folder):
         (edit_config('"intermediate_size": 48', '"intermediate_size": 64'), "mismatch"),
         (edit_config('"qwen2"', '"qwen3"'), "lack some weights"),
         (as_encoder, "bert is an encoder"),
+        (edit_config('"qwen2"', '"qwen2", "is_causal": false'), "see those that follow"),
+        (as_bidirectional_gemma, "see those that follow"),
     ],
 )
 def test_a_model_that_cannot_be_loaded_is_named_with_the_cause(small_model, tmp_path, damage, cause):
